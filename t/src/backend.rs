@@ -10,8 +10,9 @@ use http_body_util::{BodyExt, Full};
 use rmcp::ServerHandler;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
+use serde_json::Value;
 
-use self::fixture::Fixture;
+use self::fixture::{Fixture, Runs};
 use crate::{Mock, Port, Reply, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +42,7 @@ pub enum Kind {
 pub struct Backend {
     mock: Mock,
     sessions: Arc<LocalSessionManager>,
+    runs: Runs,
 }
 
 impl Backend {
@@ -57,8 +59,11 @@ impl Backend {
     }
 
     pub fn on(port: Port, name: &str, kind: Kind) -> Self {
-        let name = name.to_owned();
-        Self::serving(port, kind, move || Fixture::new(&name, kind))
+        let (name, runs) = (name.to_owned(), Runs::default());
+        Self {
+            runs: runs.clone(),
+            ..Self::serving(port, kind, move || Fixture::new(&name, kind, runs.clone()))
+        }
     }
 
     /// Serves a handler of the test's own. `handler` is called for each session.
@@ -84,7 +89,12 @@ impl Backend {
                 reply.chunks(body.into_data_stream().map(|Ok(chunk)| chunk))
             })
         });
-        Self { mock, sessions }
+        Self { mock, sessions, runs: Runs::default() }
+    }
+
+    /// The arguments of each call that ran, which one that was refused as "unknown session" did not.
+    pub fn runs(&self) -> Vec<Value> {
+        self.runs.lock().unwrap().clone()
     }
 
     pub async fn session_count(&self) -> usize {

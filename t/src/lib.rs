@@ -13,8 +13,11 @@
 //! | `NGINX_WRAPPER` | Words put before the binary, such as `valgrind -q`. Any output of theirs fails the test |
 
 mod backend;
+mod balancer;
 mod client;
+mod dns;
 mod gateway;
+pub mod line;
 mod mock;
 mod nginx;
 mod port;
@@ -22,9 +25,11 @@ mod registry;
 mod wait;
 
 pub use backend::{Backend, Kind};
+pub use balancer::{Balancing, balancer};
 pub use client::{Client, Event, Response, Stream};
+pub use dns::Dns;
 pub use gateway::{Gateway, Location, Mapping, Site, Tool};
-pub use mock::{Mock, Reply, Request};
+pub use mock::{Mock, Reply, Request, Script};
 pub use nginx::{Config, Nginx, repository};
 pub use port::Port;
 pub use registry::{Account, Egress, Registry, Row};

@@ -18,6 +18,9 @@ pub use self::reply::Reply;
 pub use self::request::Request;
 use crate::{Gate, Port, eventually};
 
+/// One way to reply, as a row in a table of cases.
+pub type Script = fn(&Request) -> Reply;
+
 type Handler = Box<dyn Fn(&Request) -> Reply + Send + Sync>;
 type Interceptor = Box<dyn FnMut(&Request) -> Option<Reply> + Send>;
 

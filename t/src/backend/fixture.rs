@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rmcp::model::*;
 use rmcp::service::RequestContext;
@@ -15,15 +16,19 @@ type Context = RequestContext<RoleServer>;
 type Page = Option<PaginatedRequestParams>;
 type Outcome<T> = Result<T, ErrorData>;
 
+/// The arguments of every call that ran, in any session.
+pub(super) type Runs = Arc<Mutex<Vec<Value>>>;
+
 pub(super) struct Fixture {
     name: String,
     kind: Kind,
     count: AtomicUsize,
+    runs: Runs,
 }
 
 impl Fixture {
-    pub(super) fn new(name: &str, kind: Kind) -> Self {
-        Self { name: name.to_owned(), kind, count: AtomicUsize::new(0) }
+    pub(super) fn new(name: &str, kind: Kind, runs: Runs) -> Self {
+        Self { name: name.to_owned(), kind, count: AtomicUsize::new(0), runs }
     }
 
     fn prompts(&self) -> [String; 2] {
@@ -52,8 +57,10 @@ impl ServerHandler for Fixture {
     }
 
     async fn call_tool(&self, call: CallToolRequestParams, context: Context) -> Outcome<CallToolResponse> {
+        let arguments = Value::Object(call.arguments.unwrap_or_default());
+        self.runs.lock().unwrap().push(arguments.clone());
         let text = match &*call.name {
-            "echo" => Value::Object(call.arguments.unwrap_or_default()).to_string(),
+            "echo" => arguments.to_string(),
             "whoami" => self.name.clone(),
             "count" => format!("{}:{}", self.name, self.count.fetch_add(1, Ordering::Relaxed) + 1),
             "progress" => {

@@ -64,6 +64,15 @@ impl Config {
         self
     }
 
+    /// What nginx finds in place of /etc/hosts. It needs nss_wrapper (Debian: `libnss-wrapper`).
+    pub fn hosts(self, lines: String) -> Self {
+        self.file("hosts", lines)
+            .env("LD_PRELOAD", "libnss_wrapper.so")
+            .env("NSS_WRAPPER_HOSTS", "hosts")
+            // AddressSanitizer can't live with that way of binding.
+            .env("NSS_WRAPPER_DISABLE_DEEPBIND", "1")
+    }
+
     pub(super) fn worker_count(&self) -> usize {
         self.workers.unwrap_or(1)
     }

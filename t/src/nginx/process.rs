@@ -79,7 +79,7 @@ pub(super) fn command(prefix: &Path, config: &Config) -> Command {
     let mut words = wrapper.split_whitespace().chain([binary.as_str()]);
     let mut command = Command::new(words.next().expect("at least the binary"));
     command.args(words).arg("-p").arg(prefix).args(["-c", "nginx.conf", "-e", "error.log"]);
-    command.env_remove("SECRET_KEY").envs(&config.environment).stdin(Stdio::null());
+    command.env_remove("SECRET_KEY").envs(&config.environment).current_dir(prefix).stdin(Stdio::null());
     command
 }
 
