@@ -1,3 +1,19 @@
 //! The module as its users meet it: in real nginx, between real clients and servers.
 
+mod authorization;
+mod bad_requests;
+mod calls;
+mod configuration;
+mod credentials;
+mod failed_calls;
+mod forwarded_headers;
+mod handshake;
+mod isolation;
+mod lists;
+mod mappings;
+mod replicas;
+mod resources_and_prompts;
 mod rig;
+mod sessions;
+mod streaming;
+mod tls;

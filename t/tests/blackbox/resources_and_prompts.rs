@@ -1,0 +1,188 @@
+//! Resources, templates, prompts and completion, across backends.
+
+use mcp_router_tests::{Backend, Client, Egress, Gateway, Location, Mock, Reply, Site, line};
+use serde_json::{Value, json};
+
+/// The backends `/a` and `/b` behind one virtual server, and a session that may use every method.
+async fn serve(a: &Mock, b: &Mock) -> (Gateway, Client) {
+    let site = Site::new().backend("/a", a).backend("/b", b);
+    let gateway = site.tool("a_echo", "/a", "echo").tool("b_echo", "/b", "echo").start().await;
+    gateway.registry.grant_all_methods("alice");
+    let alice = gateway.session("alice").await;
+    (gateway, alice)
+}
+
+async fn read(client: &Client, uri: &str) -> Value {
+    client.request("resources/read", json!({"uri": uri})).await.result()["contents"][0].take()
+}
+
+async fn prompt_text(client: &Client, name: &str) -> Value {
+    client.request("prompts/get", json!({"name": name})).await.result()["messages"][0]["content"]["text"]
+        .take()
+}
+
+async fn complete(client: &Client, reference: Value) -> Value {
+    let params = json!({"ref": reference, "argument": {"name": "topic", "value": ""}});
+    client.request("completion/complete", params).await.result()["completion"]["values"].take()
+}
+
+#[tokio::test]
+async fn every_listed_resource_is_read_from_its_backend_under_the_uri_that_was_listed() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateless("b"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    let uris = alice.request("resources/list", json!({})).await.listed("resources", "uri");
+
+    assert_eq!(uris, ["note://a/readme", "a+note://shared", "note://b/readme", "b+note://shared"]);
+    let texts =
+        ["note://a/readme from a", "note://shared from a", "note://b/readme from b", "note://shared from b"];
+    for (uri, text) in uris.iter().zip(texts) {
+        assert_eq!(read(&alice, uri).await, json!({"uri": uri, "text": text}));
+    }
+}
+
+#[tokio::test]
+async fn a_resource_and_a_prompt_can_be_used_without_a_list_first() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    assert_eq!(read(&alice, "note://b/readme").await["text"], "note://b/readme from b");
+    assert_eq!(prompt_text(&alice, "b_intro").await, "b_intro from b");
+    assert_eq!((a.count("resources/read"), a.count("prompts/get")), (0, 0));
+}
+
+#[tokio::test]
+async fn a_uri_that_fits_a_template_goes_to_that_templates_backend() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    let templates = alice.request("resources/templates/list", json!({})).await;
+
+    assert_eq!(
+        templates.listed("resourceTemplates", "uriTemplate"),
+        ["note://a/pages/{page}", "note://b/pages/{page}"]
+    );
+    assert_eq!(read(&alice, "note://b/pages/caf%C3%A9").await["text"], "note://b/pages/caf%C3%A9 from b");
+    assert_eq!(a.count("resources/read"), 0);
+}
+
+#[tokio::test]
+async fn one_template_on_two_backends_stays_reachable_on_both() {
+    let (a, b) = (Backend::stateful("twin"), Backend::stateful("twin"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    let templates = alice.request("resources/templates/list", json!({})).await;
+
+    for (template, backend) in templates.listed("resourceTemplates", "uriTemplate").iter().zip([&a, &b]) {
+        let uri = template.replace("{page}", "7");
+        assert_eq!(read(&alice, &uri).await["uri"], uri);
+        assert_eq!(backend.last("resources/read").json()["params"]["uri"], "note://twin/pages/7");
+    }
+    assert_eq!((a.count("resources/read"), b.count("resources/read")), (1, 1));
+}
+
+#[tokio::test]
+async fn one_prompt_name_on_two_backends_stays_reachable_on_both() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateless("b"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    let response = alice.request("prompts/list", json!({})).await;
+
+    let names = response.listed("prompts", "name");
+    assert_eq!(names, ["a_intro", "a_greet", "b_intro", "b_greet"]);
+    assert_eq!(response.result()["prompts"][1]["arguments"], json!([{"name": "topic"}]));
+    for (name, text) in names.iter().zip(["a_intro from a", "greet from a", "b_intro from b", "greet from b"])
+    {
+        assert_eq!(prompt_text(&alice, name).await, text);
+    }
+}
+
+#[tokio::test]
+async fn a_name_that_two_backends_claim_is_not_given_to_either() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (gateway, alice) = serve(&a, &b).await;
+    gateway.expect_log(line::REFUSAL);
+
+    let prompt = alice.request("prompts/get", json!({"name": "greet"})).await.assert_refused(200);
+    let resource = alice.request("resources/read", json!({"uri": "note://shared"})).await.assert_refused(200);
+
+    assert!(prompt.contains("a_greet") && prompt.contains("b_greet"), "{prompt}");
+    assert!(resource.contains("a+note://shared") && resource.contains("b+note://shared"), "{resource}");
+}
+
+#[tokio::test]
+async fn what_no_backend_has_gets_the_specifications_error() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (gateway, alice) = serve(&a, &b).await;
+    gateway.expect_log(line::REFUSAL);
+
+    alice.request("resources/read", json!({"uri": "note://c/readme"})).await.assert_error(200, -32002);
+    alice.request("prompts/get", json!({"name": "missing"})).await.assert_error(200, -32602);
+}
+
+#[tokio::test]
+async fn a_prompts_arguments_reach_its_backend() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    alice.request("prompts/get", json!({"name": "b_greet", "arguments": {"topic": "é"}})).await.result();
+
+    assert_eq!(b.last("prompts/get").json()["params"], json!({"name": "greet", "arguments": {"topic": "é"}}));
+}
+
+#[tokio::test]
+async fn completion_goes_to_the_owner_of_the_prompt_or_template() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    assert_eq!(
+        complete(&alice, json!({"type": "ref/resource", "uri": "note://a/pages/{page}"})).await,
+        json!(["a"])
+    );
+    assert_eq!(complete(&alice, json!({"type": "ref/prompt", "name": "b_greet"})).await, json!(["b"]));
+    assert_eq!(b.last("completion/complete").json()["params"]["ref"]["name"], "greet");
+}
+
+#[tokio::test]
+async fn a_backend_without_resources_or_prompts_is_not_a_fault() {
+    let tools_only = Mock::mcp(|request| request.error(200, -32601, "Method not found"));
+    let b = Backend::stateful("b");
+    let (_gateway, alice) = serve(&tools_only, &b).await;
+
+    for (method, list, count) in [("resources/list", "resources", 2), ("prompts/list", "prompts", 2)] {
+        let response = alice.request(method, json!({})).await;
+        assert_eq!(response.listed(list, "name").len(), count);
+        assert_eq!(response.result()["_meta"]["mcp-router/unavailable"], json!(null));
+    }
+}
+
+#[tokio::test]
+async fn a_dead_backend_costs_the_others_resources_nothing() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    a.intercept(|_| Some(Reply::status(503)));
+    let (gateway, alice) = serve(&a, &b).await;
+    gateway.expect_log(&format!("{}*/_vs_backend_a", line::FAULT));
+
+    let response = alice.request("resources/list", json!({})).await;
+
+    assert_eq!(response.listed("resources", "name"), ["readme", "shared"]);
+    assert_eq!(response.result()["_meta"]["mcp-router/unavailable"][0]["backend"], "/_vs_backend_a");
+    assert_eq!(read(&alice, "note://b/readme").await["text"], "note://b/readme from b");
+}
+
+#[tokio::test]
+async fn reads_prompts_and_completion_carry_the_callers_credential() {
+    let backend = Backend::stateful("a");
+    let gateway = Site::at(Location::new("/a", &backend.url()).egress(Egress::OAuth)).start().await;
+    gateway.registry.grant_all_methods("alice");
+    gateway.registry.connect("alice", "/a", "s3cret");
+    let alice = gateway.session("alice").await;
+
+    read(&alice, "note://shared").await;
+    prompt_text(&alice, "greet").await;
+    complete(&alice, json!({"type": "ref/prompt", "name": "greet"})).await;
+
+    assert!(
+        backend.requests().iter().all(|request| request.header("Authorization") == Some("Bearer s3cret"))
+    );
+}
