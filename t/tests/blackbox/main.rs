@@ -11,6 +11,7 @@ mod handshake;
 mod isolation;
 mod lists;
 mod mappings;
+mod protocol;
 mod replicas;
 mod resources_and_prompts;
 mod rig;
