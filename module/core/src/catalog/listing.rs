@@ -1,0 +1,303 @@
+//! What one backend lists, of one kind, over all its pages.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use serde::Deserializer;
+use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::host::Millis;
+use crate::json::{self, Object, Text};
+use crate::protocol::Era;
+use crate::protocol::mirror::{self, Param};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Tools,
+    Prompts,
+    Resources,
+    Templates,
+}
+
+impl Kind {
+    pub(crate) fn listed_by(method: &str) -> Option<Self> {
+        [Self::Tools, Self::Prompts, Self::Resources, Self::Templates]
+            .into_iter()
+            .find(|kind| kind.method() == method)
+    }
+
+    pub(crate) fn method(self) -> &'static str {
+        match self {
+            Self::Tools => "tools/list",
+            Self::Prompts => "prompts/list",
+            Self::Resources => "resources/list",
+            Self::Templates => "resources/templates/list",
+        }
+    }
+
+    /// The result's member that has the items.
+    pub(crate) fn member(self) -> &'static str {
+        match self {
+            Self::Tools => "tools",
+            Self::Prompts => "prompts",
+            Self::Resources => "resources",
+            Self::Templates => "resourceTemplates",
+        }
+    }
+
+    /// The item's member that a client refers to it by.
+    pub(crate) fn key(self) -> &'static str {
+        match self {
+            Self::Tools | Self::Prompts => "name",
+            Self::Resources => "uri",
+            Self::Templates => "uriTemplate",
+        }
+    }
+
+    pub(crate) fn capability(self) -> &'static str {
+        if self == Self::Templates { "resources" } else { self.member() }
+    }
+
+    pub(crate) fn noun(self) -> &'static str {
+        match self {
+            Self::Tools => "tool",
+            Self::Prompts => "prompt",
+            Self::Resources | Self::Templates => "resource",
+        }
+    }
+
+    pub(crate) fn is_named_by_uri(self) -> bool {
+        matches!(self, Self::Resources | Self::Templates)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Item {
+    pub(crate) key: String,
+    /// A resource's `name`, which is not its key.
+    title: Option<String>,
+    /// Every member but the key, each after a comma.
+    members: String,
+    description: Range<usize>,
+    /// An output schema of another type than object, which the session era doesn't allow.
+    unportable_schema: Range<usize>,
+    /// Or why its `x-mcp-header` annotations are invalid.
+    pub(crate) params: Result<Vec<Param>, &'static str>,
+    /// The router relays no tasks, so such a tool could never be called.
+    pub(crate) needs_task: bool,
+}
+
+impl Item {
+    fn new(kind: Kind, object: &Object<'_>) -> Option<Self> {
+        let size = object.iter().map(|(key, value)| key.len() + value.len() + 4).sum();
+        let mut item = Self {
+            key: object.text(kind.key())?.into(),
+            title: kind.is_named_by_uri().then(|| object.text("name").unwrap_or_default().into()),
+            members: String::with_capacity(size),
+            description: 0..0,
+            unportable_schema: 0..0,
+            params: Ok(Vec::new()),
+            needs_task: false,
+        };
+        let mut has_schema = false;
+        for (key, value) in object.iter().filter(|(key, _)| *key != kind.key()) {
+            match (kind, key) {
+                (Kind::Tools, "inputSchema") => {
+                    has_schema = true;
+                    item.push(key, &object_schema(Some(value)));
+                    item.params = mirror::params(value);
+                }
+                // Official clients reject the whole list for one null.
+                _ if value == "null" => {}
+                (_, "description") => item.description = item.push(key, value),
+                (Kind::Tools, "outputSchema") if !is_object_schema(value) => {
+                    item.unportable_schema = item.push(key, value)
+                }
+                _ => _ = item.push(key, value),
+            }
+        }
+        if kind == Kind::Tools {
+            if !has_schema {
+                item.push("inputSchema", &object_schema(object.get("input_schema")));
+            }
+            let task_support = object.object("execution").and_then(|execution| execution.text("taskSupport"));
+            item.needs_task = task_support.as_deref() == Some("required");
+        }
+        Some(item)
+    }
+
+    fn push(&mut self, key: &str, value: &str) -> Range<usize> {
+        let start = self.members.len();
+        self.members.push(',');
+        json::push_quoted(&mut self.members, key);
+        self.members.push(':');
+        self.members.push_str(value);
+        start..self.members.len()
+    }
+
+    /// What `only=` and `except=` are compared with.
+    pub(crate) fn name(&self) -> &str {
+        self.title.as_ref().unwrap_or(&self.key)
+    }
+
+    /// Writes the members that follow the key.
+    pub(crate) fn write_members(&self, json: &mut String, era: Era, with_description: bool) {
+        let mut left_out = [
+            if with_description { 0..0 } else { self.description.clone() },
+            if era == Era::Stateless { 0..0 } else { self.unportable_schema.clone() },
+        ];
+        left_out.sort_by_key(|span| span.end);
+        let mut written = 0;
+        for span in left_out {
+            json.push_str(&self.members[written..span.start]);
+            written = span.end;
+        }
+        json.push_str(&self.members[written..]);
+    }
+}
+
+fn is_object_schema(schema: &str) -> bool {
+    // Nearly every schema says so first or last, which spares parsing it.
+    schema.starts_with(r#"{"type":"object""#)
+        || schema.ends_with(r#","type":"object"}"#)
+        || Object::parse(schema).and_then(|schema| schema.text("type")).as_deref() == Some("object")
+}
+
+/// An input schema of type object, as MCP requires.
+pub(crate) fn object_schema(schema: Option<&str>) -> Cow<'_, str> {
+    match schema.filter(|schema| schema.starts_with('{')) {
+        None => r#"{"type":"object","properties":{}}"#.into(),
+        Some(schema) if is_object_schema(schema) => schema.into(),
+        Some(schema) => match Object::parse(schema) {
+            Some(untyped) if untyped.get("type").is_none() => {
+                untyped.with(&[("type", Some(r#""object""#))]).into()
+            }
+            _ => format!(r#"{{"type":"object","properties":{{"value":{schema}}}}}"#).into(),
+        },
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Listing {
+    pub(crate) items: Vec<Item>,
+    by_key: HashMap<String, usize>,
+    /// False for a backend that has no such list.
+    pub(crate) supported: bool,
+    pub(crate) era: Era,
+    /// When the backend's own `ttlMs` runs out, if it gave one.
+    pub(crate) stale_at: Option<Millis>,
+    pub(crate) fetched_at: Millis,
+    pub(crate) public: bool,
+    /// Roughly, the memory that it takes.
+    pub(crate) size: usize,
+}
+
+impl Listing {
+    pub fn new(fetched_at: Millis) -> Self {
+        Self { fetched_at, ..Self::default() }
+    }
+
+    pub(crate) fn item(&self, key: &str) -> Option<&Item> {
+        self.by_key.get(key).map(|&index| &self.items[index])
+    }
+
+    /// Takes a result's items, and returns its `nextCursor` as JSON. Passes over items without a key, and
+    /// repeated ones.
+    pub fn add_page(&mut self, kind: Kind, result: &str) -> Result<Option<String>, serde_json::Error> {
+        let page = PageOf(kind).deserialize(&mut serde_json::Deserializer::from_str(result))?;
+        self.public =
+            (self.public || !self.supported) && page.rest.text("cacheScope").as_deref() == Some("public");
+        self.supported = true;
+        if let Some(ttl) = page.rest.value::<f64>("ttlMs") {
+            let stale_at = self.fetched_at.saturating_add(ttl as Millis);
+            self.stale_at = Some(self.stale_at.map_or(stale_at, |earlier| earlier.min(stale_at)));
+        }
+        self.by_key.reserve(page.items.len());
+        self.items.reserve(page.items.len());
+        for item in page.items.iter().flatten().filter_map(|object| Item::new(kind, object)) {
+            if let std::collections::hash_map::Entry::Vacant(entry) = self.by_key.entry(item.key.clone()) {
+                entry.insert(self.items.len());
+                self.size += size_of::<Item>() + 2 * item.key.len() + item.members.len();
+                self.items.push(item);
+            }
+        }
+        Ok(page.rest.get("nextCursor").map(String::from))
+    }
+}
+
+/// A result, read in one pass.
+#[derive(Default)]
+struct Page<'a> {
+    items: Vec<Option<Object<'a>>>,
+    rest: Object<'a>,
+}
+
+struct PageOf(Kind);
+
+impl<'a> DeserializeSeed<'a> for PageOf {
+    type Value = Page<'a>;
+
+    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<Page<'a>, D::Error> {
+        deserializer.deserialize_map(self)
+    }
+}
+
+impl<'a> Visitor<'a> for PageOf {
+    type Value = Page<'a>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list's result")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Page<'a>, A::Error> {
+        let (mut page, mut has_items) = (Page::default(), false);
+        while let Some(Text(key)) = map.next_key()? {
+            match &*key {
+                // Go writes an empty list as null.
+                key if key == self.0.member() => {
+                    (page.items, has_items) = (map.next_value::<Option<_>>()?.unwrap_or_default(), true);
+                }
+                "nextCursor" | "ttlMs" | "cacheScope" => {
+                    page.rest.push_within(3, key, map.next_value::<&RawValue>()?.get())
+                }
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        // A server without prompts or resources may answer `{}`.
+        if has_items || self.0 != Kind::Tools {
+            Ok(page)
+        } else {
+            Err(serde::de::Error::missing_field("tools"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_becomes_one_of_type_object() {
+        for (schema, expected) in [
+            (r#"{"required":[],"type": "object"}"#, r#"{"required":[],"type": "object"}"#),
+            (r#"{"properties":{}}"#, r#"{"properties":{},"type":"object"}"#),
+            (r#"{"type":"string"}"#, r#"{"type":"object","properties":{"value":{"type":"string"}}}"#),
+            ("null", r#"{"type":"object","properties":{}}"#),
+        ] {
+            assert_eq!(object_schema(Some(schema)), expected);
+        }
+    }
+
+    #[test]
+    fn pages_merge_to_the_shortest_and_most_private_terms() {
+        let mut listing = Listing::new(100);
+        let first = r#"{"prompts":[{"name":"a"},null,{}],"ttlMs":50,"cacheScope":"private","nextCursor":""}"#;
+        let second = r#"{"prompts":[{"name":"a"},{"name":"b"}],"ttlMs":900,"cacheScope":"public"}"#;
+        assert_eq!(listing.add_page(Kind::Prompts, first).unwrap().as_deref(), Some(r#""""#));
+        assert_eq!(listing.add_page(Kind::Prompts, second).unwrap(), None);
+        assert_eq!((listing.items.len(), listing.stale_at, listing.public), (2, Some(150), false));
+    }
+}

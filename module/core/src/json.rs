@@ -1,0 +1,164 @@
+//! JSON one level at a time. Values below that level stay the bytes that arrived.
+
+pub mod skip;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use smallvec::SmallVec;
+
+/// A JSON string, borrowed unless it has escapes.
+#[derive(Deserialize)]
+pub(crate) struct Text<'a>(#[serde(borrow)] pub(crate) Cow<'a, str>);
+
+/// An object's members in their order: each key decoded, each value as its JSON text.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Object<'a>(SmallVec<[(Cow<'a, str>, &'a str); 4]>);
+
+impl<'a> Object<'a> {
+    pub(crate) fn parse(json: &'a str) -> Option<Self> {
+        json.starts_with('{').then(|| serde_json::from_str(json).ok())?
+    }
+
+    pub(crate) fn read<A: MapAccess<'a>>(mut map: A, limit: usize) -> Result<Self, A::Error> {
+        let mut object = Self::default();
+        while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
+            object.push_within(limit, key, value.get());
+        }
+        Ok(object)
+    }
+
+    /// Keeps `limit` members, and one more to show that there were more.
+    pub(crate) fn push_within(&mut self, limit: usize, key: Cow<'a, str>, value: &'a str) {
+        if self.0.len() <= limit {
+            self.0.push((key, value));
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &'a str)> + Clone {
+        self.0.iter().map(|(key, value)| (&**key, *value))
+    }
+
+    /// A member's JSON text. A null counts as absent.
+    pub(crate) fn get(&self, key: &str) -> Option<&'a str> {
+        self.iter().find(|(found, _)| *found == key).map(|(_, value)| value).filter(|value| *value != "null")
+    }
+
+    pub(crate) fn text(&self, key: &str) -> Option<Cow<'a, str>> {
+        text(self.get(key)?)
+    }
+
+    pub(crate) fn object(&self, key: &str) -> Option<Self> {
+        Self::parse(self.get(key)?)
+    }
+
+    pub(crate) fn value<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.get(key)?).ok()
+    }
+
+    /// This object as JSON, with these members set, or removed where there is no value.
+    pub(crate) fn with(&self, changes: &[(&str, Option<&str>)]) -> String {
+        let mut json =
+            String::with_capacity(self.iter().map(|(key, value)| key.len() + value.len() + 4).sum());
+        let mut writer = Writer::open(&mut json);
+        for (key, value) in self.iter().filter(|(key, _)| changes.iter().all(|(changed, _)| changed != key)) {
+            writer.member(key, value);
+        }
+        for &(key, value) in changes {
+            if let Some(value) = value {
+                writer.member(key, value);
+            }
+        }
+        writer.close();
+        json
+    }
+}
+
+impl<'a> Deserialize<'a> for Object<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Members;
+
+        impl<'a> Visitor<'a> for Members {
+            type Value = Object<'a>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'a>>(self, map: A) -> Result<Object<'a>, A::Error> {
+                Object::read(map, usize::MAX)
+            }
+        }
+        deserializer.deserialize_map(Members)
+    }
+}
+
+/// Writes an object member by member.
+pub(crate) struct Writer<'a> {
+    json: &'a mut String,
+    empty: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub(crate) fn open(json: &'a mut String) -> Self {
+        json.push('{');
+        Self { json, empty: true }
+    }
+
+    /// Writes a key, and returns the text for its value to follow.
+    pub(crate) fn key(&mut self, key: &str) -> &mut String {
+        if !std::mem::take(&mut self.empty) {
+            self.json.push(',');
+        }
+        push_quoted(self.json, key);
+        self.json.push(':');
+        self.json
+    }
+
+    pub(crate) fn member(&mut self, key: &str, json: &str) {
+        self.key(key).push_str(json);
+    }
+
+    pub(crate) fn text(&mut self, key: &str, text: &str) {
+        push_quoted(self.key(key), text);
+    }
+
+    pub(crate) fn close(self) {
+        self.json.push('}');
+    }
+}
+
+/// The value of a JSON string.
+pub(crate) fn text(json: &str) -> Option<Cow<'_, str>> {
+    let inner = json.strip_prefix('"')?.strip_suffix('"')?;
+    if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(inner.into()) }
+}
+
+pub(crate) fn push_quoted(json: &mut String, text: &str) {
+    let needs_escapes = |found, byte: u8| found | (byte < b' ') | (byte == b'"') | (byte == b'\\');
+    if text.bytes().fold(false, needs_escapes) {
+        json.push_str(&serde_json::Value::from(text).to_string());
+    } else {
+        json.push('"');
+        json.push_str(text);
+        json.push('"');
+    }
+}
+
+pub(crate) fn quoted(text: &str) -> String {
+    let mut json = String::with_capacity(text.len() + 2);
+    push_quoted(&mut json, text);
+    json
+}
+
+/// The elements of a JSON array, each as its text.
+pub(crate) fn elements(json: &str) -> Option<impl Iterator<Item = &str>> {
+    Some(serde_json::from_str::<Vec<&RawValue>>(json).ok()?.into_iter().map(RawValue::get))
+}

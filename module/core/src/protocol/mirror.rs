@@ -1,0 +1,168 @@
+//! The stateless era's headers that mirror the body (2026-07-28, Streamable HTTP, "Request Metadata").
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::Value;
+
+use crate::headers;
+use crate::json::{self, Object};
+
+pub(crate) const PARAM_PREFIX: &str = "mcp-param-";
+const ANNOTATION: &str = "x-mcp-header";
+
+fn wrapped(value: &[u8]) -> Option<&[u8]> {
+    value.strip_prefix(b"=?base64?")?.strip_suffix(b"?=")
+}
+
+pub(crate) fn encode(text: &str) -> Cow<'_, str> {
+    let plain = text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        && text.trim_ascii().len() == text.len()
+        && wrapped(text.as_bytes()).is_none();
+    if plain { text.into() } else { format!("=?base64?{}?=", STANDARD.encode(text)).into() }
+}
+
+pub(crate) fn decode(value: &[u8]) -> Option<Cow<'_, [u8]>> {
+    match wrapped(value) {
+        Some(base64) => STANDARD.decode(base64).ok().map(Cow::Owned),
+        None => value.is_ascii().then_some(value.into()),
+    }
+}
+
+/// An argument that a tool wants repeated in a header.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Param {
+    /// In lower case.
+    pub(crate) header: String,
+    path: Vec<String>,
+}
+
+impl Param {
+    /// The argument as header text, before [`encode`].
+    pub(crate) fn value<'a>(&self, arguments: &'a str) -> Option<Cow<'a, str>> {
+        let json = self.path.iter().try_fold(arguments, |object, key| Object::parse(object)?.get(key))?;
+        match json.as_bytes().first()? {
+            b'"' => json::text(json),
+            b'{' | b'[' => None,
+            _ => Some(whole_number(json).map_or(json.into(), |number| number.to_string().into())),
+        }
+    }
+
+    pub(crate) fn matches(&self, arguments: &str, header: Option<&[u8]>) -> bool {
+        match (self.value(arguments), header.map(decode)) {
+            (None, None) => true,
+            (Some(value), Some(Some(header))) => {
+                let number = str::from_utf8(&header).ok().and_then(whole_number);
+                *header == *value.as_bytes() || number.is_some_and(|number| number.to_string() == value)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// `42.0` is the integer 42.
+fn whole_number(text: &str) -> Option<i64> {
+    let float =
+        || text.parse::<f64>().ok().filter(|float| float.fract() == 0.0 && float.abs() < 2f64.powi(53));
+    text.parse().ok().or_else(|| float().map(|float| float as i64))
+}
+
+/// The mirrored arguments of an input schema, or why its annotations are invalid.
+pub(crate) fn params(schema: &str) -> Result<Vec<Param>, &'static str> {
+    let mut found = Vec::new();
+    if schema.contains(ANNOTATION) {
+        let schema = serde_json::from_str(schema).map_err(|_| "nests too deep to be checked")?;
+        collect(&schema, Some(&[]), &mut found)?;
+    }
+    Ok(found)
+}
+
+/// `path` is `None` once the walk has left the chain of `properties`.
+fn collect(schema: &Value, path: Option<&[String]>, found: &mut Vec<Param>) -> Result<(), &'static str> {
+    let members = match schema {
+        Value::Object(members) => members,
+        Value::Array(schemas) => return schemas.iter().try_for_each(|schema| collect(schema, None, found)),
+        _ => return Ok(()),
+    };
+    for (keyword, value) in members {
+        match (keyword.as_str(), value) {
+            (ANNOTATION, name) => {
+                let name = name.as_str().filter(|name| headers::is_token(name.as_bytes()));
+                let header =
+                    format!("{PARAM_PREFIX}{}", name.ok_or("is no header name")?.to_ascii_lowercase());
+                let path = path.filter(|path| !path.is_empty()).ok_or("is not on a plain property")?;
+                if !has_primitive_type(schema) {
+                    return Err("is not on a string, an integer or a boolean");
+                }
+                if found.iter().any(|other| other.header == header) {
+                    return Err("is given twice");
+                }
+                found.push(Param { header, path: path.to_vec() });
+            }
+            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                for (name, inner) in named {
+                    let path = path
+                        .filter(|_| keyword == "properties")
+                        .map(|path| [path, std::slice::from_ref(name)].concat());
+                    collect(inner, path.as_deref(), found)?;
+                }
+            }
+            // These hold data, not schemas.
+            ("const" | "default" | "enum" | "examples", _) => {}
+            _ => collect(value, None, found)?,
+        }
+    }
+    Ok(())
+}
+
+fn has_primitive_type(schema: &Value) -> bool {
+    let primitive = |name: &Value| matches!(name.as_str(), Some("string" | "integer" | "boolean"));
+    match &schema["type"] {
+        Value::Array(names) => {
+            names.iter().any(primitive) && names.iter().all(|name| primitive(name) || name == "null")
+        }
+        name => primitive(name),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unsafe_text_travels_as_base64() {
+        for (text, header) in [
+            ("us-west1", "us-west1"),
+            (" padded ", "=?base64?IHBhZGRlZCA=?="),
+            ("line1\nline2", "=?base64?bGluZTEKbGluZTI=?="),
+            ("=?base64?literal?=", "=?base64?PT9iYXNlNjQ/bGl0ZXJhbD89?="),
+        ] {
+            assert_eq!(encode(text), header);
+            assert_eq!(decode(header.as_bytes()).as_deref(), Some(text.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn nested_integers_are_compared_as_numbers() {
+        let schema = r#"{"properties":{"a":{"properties":{"n":{"type":"integer","x-mcp-header":"N"}}}}}"#;
+        let [param] = &params(schema).unwrap()[..] else { panic!("not one parameter") };
+        assert_eq!(param.header, "mcp-param-n");
+        assert!(param.matches(r#"{"a":{"n":42.0}}"#, Some(b"42")));
+        assert!(param.matches(r#"{"a":{"n":null}}"#, None));
+        assert!(!param.matches(r#"{"a":{"n":42}}"#, Some(b"43")));
+        assert!(!param.matches(r#"{"a":{"n":42}}"#, None));
+    }
+
+    #[test]
+    fn misplaced_annotations_are_invalid() {
+        for property in [
+            r#"{"type":"number","x-mcp-header":"A"}"#,
+            r#"{"type":"string","x-mcp-header":"a b"}"#,
+            r#"{"items":{"type":"string","x-mcp-header":"A"}}"#,
+            r#"{"type":"string","x-mcp-header":"A"},"q":{"type":"string","x-mcp-header":"a"}"#,
+        ] {
+            assert!(params(&format!(r#"{{"properties":{{"p":{property}}}}}"#)).is_err(), "{property}");
+        }
+    }
+}

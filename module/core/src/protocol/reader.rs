@@ -1,0 +1,438 @@
+//! Reads a backend's JSON-RPC messages as their bytes come in.
+//!
+//! A message is held until it is whole. A large result is the exception: it can be drained as it arrives,
+//! which keeps memory constant. Only the envelope's members and the result's own are told apart.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::json::skip::Skip;
+
+/// How much of a result is held before it has to be drained.
+const HOLD: usize = 64 * 1024;
+
+/// The members of a result that the router looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    IsError,
+    ResultType,
+    TtlMs,
+    CacheScope,
+    Meta,
+    Content,
+    Contents,
+    Messages,
+    StructuredContent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Key {
+    Id,
+    Method,
+    Params,
+    Error,
+    Result,
+    Field(Field),
+    Other,
+}
+
+impl Key {
+    fn named(name: &[u8], in_result: bool) -> Self {
+        match (in_result, name) {
+            (false, b"id") => Self::Id,
+            (false, b"method") => Self::Method,
+            (false, b"params") => Self::Params,
+            (false, b"error") => Self::Error,
+            (false, b"result") => Self::Result,
+            (true, b"isError") => Self::Field(Field::IsError),
+            (true, b"resultType") => Self::Field(Field::ResultType),
+            (true, b"ttlMs") => Self::Field(Field::TtlMs),
+            (true, b"cacheScope") => Self::Field(Field::CacheScope),
+            (true, b"_meta") => Self::Field(Field::Meta),
+            (true, b"content") => Self::Field(Field::Content),
+            (true, b"contents") => Self::Field(Field::Contents),
+            (true, b"messages") => Self::Field(Field::Messages),
+            (true, b"structuredContent") => Self::Field(Field::StructuredContent),
+            _ => Self::Other,
+        }
+    }
+}
+
+/// Changes the members of a result as it is drained.
+pub trait Editor {
+    /// Whether [`Editor::edit`] needs this member, whose value starts with `first`.
+    fn wants(&self, field: Field, first: u8) -> bool;
+
+    /// A replacement for the member's value.
+    fn edit(&mut self, field: Field, value: &str) -> Option<String>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// A message is whole.
+    Message,
+    /// A result has grown too large to hold: drain it, or read on and let it grow to the limit.
+    LargeResult,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("sent something that is not JSON-RPC")]
+    Malformed,
+    #[error("sent a message larger than mcp_max_message_size")]
+    TooLarge,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+enum Expect {
+    #[default]
+    Message,
+    FirstKey,
+    Key,
+    KeyEnd,
+    Colon,
+    Value,
+    ValueEnd(Option<Skip>),
+    Comma,
+    /// The message is whole, and still there to be read.
+    Nothing,
+}
+
+/// What is known of the current message. Offsets count from the start of the stream.
+#[derive(Debug, Default)]
+struct Progress {
+    start: usize,
+    id: Option<SmallVec<[u8; 32]>>,
+    members: SmallVec<[(Key, Range<usize>); 4]>,
+    in_result: bool,
+    /// The part of the result that has not been drained. Its end is known once `in_result` is false again.
+    result: Option<Range<usize>>,
+    result_has_members: bool,
+    /// A bit for each [`Field`] that the result has.
+    fields_seen: u16,
+}
+
+#[derive(Debug)]
+pub struct Reader {
+    limit: usize,
+    held: Vec<u8>,
+    /// The offset of `held`'s first byte.
+    base: usize,
+    cursor: usize,
+    expect: Expect,
+    key: Key,
+    /// Where the current key or value began.
+    token: usize,
+    message: Progress,
+}
+
+impl Reader {
+    pub fn new(limit: usize) -> Self {
+        let (expect, message) = Default::default();
+        Self { limit, held: Vec::new(), base: 0, cursor: 0, expect, key: Key::Other, token: 0, message }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        let spent = self.message.start - self.base;
+        if spent > 0 {
+            self.held.drain(..spent);
+            self.base = self.message.start;
+        }
+        self.held.extend_from_slice(bytes);
+    }
+
+    /// Forgets what is held, and returns whether a message was left unfinished.
+    pub fn reset(&mut self) -> bool {
+        let unfinished = !matches!(self.expect, Expect::Message | Expect::Nothing);
+        self.held.clear();
+        (self.base, self.cursor, self.expect, self.message) = Default::default();
+        unfinished
+    }
+
+    /// Lets go of the memory that the last messages took, before a wait that may be long.
+    pub(crate) fn shrink(&mut self) {
+        if matches!(self.expect, Expect::Message) && self.cursor == self.base + self.held.len() {
+            *self = Self::new(self.limit);
+        }
+    }
+
+    /// Reads on. `None` asks for more bytes.
+    pub fn step(&mut self) -> Result<Option<Step>, Unreadable> {
+        if matches!(self.expect, Expect::Nothing) {
+            self.expect = Expect::Message;
+            self.message = Progress { start: self.cursor, ..Progress::default() };
+        }
+        let before = self.cursor;
+        while self.cursor < self.base + self.held.len() {
+            self.advance()?;
+            if matches!(self.expect, Expect::Nothing) {
+                return Ok(Some(Step::Message));
+            }
+        }
+        let size = self.cursor - self.message.start;
+        if self.message.in_result && size > HOLD.min(self.limit / 2) && self.cursor > before {
+            Ok(Some(Step::LargeResult))
+        } else if size > self.limit {
+            Err(Unreadable::TooLarge)
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn advance(&mut self) -> Result<(), Unreadable> {
+        let rest = &self.held[self.cursor - self.base..];
+        let byte = rest[0];
+        match &mut self.expect {
+            Expect::ValueEnd(skip) => {
+                let end = match skip {
+                    Some(skip) => skip.end(rest),
+                    None => {
+                        rest.iter().position(|byte| matches!(byte, b',' | b'}') || byte.is_ascii_whitespace())
+                    }
+                };
+                self.cursor += end.unwrap_or(rest.len());
+                if end.is_some() {
+                    self.end_value();
+                }
+                return Ok(());
+            }
+            Expect::KeyEnd => {
+                let quote = rest.iter().position(|&byte| byte == b'"');
+                self.cursor += quote.map_or(rest.len(), |quote| quote + 1);
+                if quote.is_some() {
+                    self.end_key();
+                }
+                return Ok(());
+            }
+            _ => self.cursor += 1,
+        }
+        if byte.is_ascii_whitespace() && !matches!(self.expect, Expect::Message) {
+            return Ok(());
+        }
+        self.expect = match (self.expect, byte) {
+            (Expect::Message, b'{') => Expect::FirstKey,
+            // What stands between the messages of a batch, or of newline-delimited JSON.
+            (Expect::Message, b'[' | b',' | b']' | b' ' | b'\t' | b'\r' | b'\n') => {
+                self.message.start = self.cursor;
+                Expect::Message
+            }
+            (Expect::FirstKey | Expect::Key, b'"') => {
+                self.token = self.cursor;
+                self.message.result_has_members |= self.message.in_result;
+                Expect::KeyEnd
+            }
+            (Expect::Colon, b':') => Expect::Value,
+            (Expect::Value, b'{') if self.key == Key::Result => {
+                if self.message.result.replace(self.cursor - 1..self.cursor).is_some() {
+                    return Err(Unreadable::Malformed);
+                }
+                self.message.in_result = true;
+                Expect::FirstKey
+            }
+            (Expect::Value, b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n') => {
+                self.token = self.cursor - 1;
+                Expect::ValueEnd(Skip::after(byte))
+            }
+            (Expect::Comma, b',') => Expect::Key,
+            (Expect::FirstKey | Expect::Comma, b'}') => match &mut self.message.result {
+                Some(result) if self.message.in_result => {
+                    (result.end, self.message.in_result) = (self.cursor, false);
+                    Expect::Comma
+                }
+                _ => Expect::Nothing,
+            },
+            _ => return Err(Unreadable::Malformed),
+        };
+        Ok(())
+    }
+
+    /// At a quote inside a key, which ends it unless it is escaped.
+    fn end_key(&mut self) {
+        let name = self.slice(self.token..self.cursor - 1);
+        if name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+            self.key = Key::named(name, self.message.in_result);
+            self.expect = Expect::Colon;
+            if let Key::Field(field) = self.key {
+                self.message.fields_seen |= 1 << field as u16;
+            }
+        }
+    }
+
+    fn end_value(&mut self) {
+        let value = self.token..self.cursor;
+        match self.key {
+            Key::Other => {}
+            Key::Id => self.message.id = Some(SmallVec::from_slice(self.slice(value))),
+            key => {
+                // The last of a repeated key counts, as in most parsers.
+                self.message.members.retain(|(other, _)| *other != key);
+                self.message.members.push((key, value));
+            }
+        }
+        self.expect = Expect::Comma;
+    }
+
+    fn slice(&self, span: Range<usize>) -> &[u8] {
+        &self.held[span.start - self.base..span.end - self.base]
+    }
+
+    fn member(&self, key: Key) -> Option<&str> {
+        let (_, span) = self.message.members.iter().find(|(found, _)| *found == key)?;
+        str::from_utf8(self.slice(span.clone())).ok().filter(|value| *value != "null")
+    }
+
+    /// The message's members as JSON. A null counts as absent.
+    pub fn id(&self) -> Option<&str> {
+        str::from_utf8(self.message.id.as_ref()?).ok().filter(|id| *id != "null")
+    }
+
+    pub fn method(&self) -> Option<&str> {
+        self.member(Key::Method)
+    }
+
+    pub fn params(&self) -> Option<&str> {
+        self.member(Key::Params)
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.member(Key::Error)
+    }
+
+    /// A whole message's result, if it is an object and none of it was drained.
+    pub fn result(&self) -> Option<&[u8]> {
+        self.message.result.clone().map(|span| self.slice(span))
+    }
+
+    /// A member of the result that has not been drained.
+    pub(crate) fn field(&self, field: Field) -> Option<&str> {
+        self.member(Key::Field(field))
+    }
+
+    pub(crate) fn had_field(&self, field: Field) -> bool {
+        self.message.fields_seen & (1 << field as u16) != 0
+    }
+
+    pub(crate) fn result_has_members(&self) -> bool {
+        self.message.result_has_members
+    }
+
+    /// Writes what has come of the result and lets go of it. The closing brace is left to the caller, who may
+    /// have members to add.
+    pub fn drain_result(&mut self, editor: &mut impl Editor, mut write: impl FnMut(&[u8])) {
+        let Some(result) = self.message.result.clone() else { return };
+        let mut written = result.start;
+        for (key, span) in std::mem::take(&mut self.message.members) {
+            let Key::Field(field) = key else { continue };
+            let value = self.slice(span.clone());
+            let wanted = editor.wants(field, value[0]).then(|| str::from_utf8(value).ok()).flatten();
+            if let Some(replacement) = wanted.and_then(|value| editor.edit(field, value)) {
+                write(self.slice(written..span.start));
+                write(replacement.as_bytes());
+                written = span.end;
+            }
+        }
+        let end = if self.message.in_result { self.drainable(editor) } else { result.end - 1 };
+        write(self.slice(written..end));
+        self.message.start = end;
+        self.message.result = Some(end..result.end.max(end));
+    }
+
+    /// Where an unfinished result has to be held from: its current key, or a value that the editor wants.
+    fn drainable(&mut self, editor: &impl Editor) -> usize {
+        match (self.expect, self.key) {
+            (Expect::KeyEnd, _) => self.token,
+            (Expect::ValueEnd(_), Key::Field(field)) => {
+                let value = self.slice(self.token..self.cursor);
+                if editor.wants(field, value[0]) && value.len() <= self.limit {
+                    return self.token;
+                }
+                self.key = Key::Other;
+                self.cursor
+            }
+            _ => self.cursor,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::fake::{any_json, seeded};
+
+    struct MakePrivate;
+
+    impl Editor for MakePrivate {
+        fn wants(&self, field: Field, _: u8) -> bool {
+            field == Field::CacheScope
+        }
+
+        fn edit(&mut self, _: Field, _: &str) -> Option<String> {
+            Some(r#""private""#.into())
+        }
+    }
+
+    /// Each message's id and drained result, and the most that was held.
+    fn relay(stream: &str, size: usize, limit: usize) -> Result<(Vec<(String, String)>, usize), Unreadable> {
+        let (mut reader, mut result, mut messages, mut peak) =
+            (Reader::new(limit), Vec::new(), Vec::new(), 0);
+        for chunk in stream.as_bytes().chunks(size) {
+            reader.push(chunk);
+            peak = peak.max(reader.held.len());
+            while let Some(step) = reader.step()? {
+                reader.drain_result(&mut MakePrivate, |part| result.extend_from_slice(part));
+                if step == Step::Message {
+                    let result = String::from_utf8(std::mem::take(&mut result)).unwrap();
+                    messages.push((reader.id().unwrap_or_default().into(), result));
+                }
+            }
+        }
+        Ok((messages, peak))
+    }
+
+    #[test]
+    fn a_large_result_is_never_held_whole() {
+        let text = "x".repeat(5_000_000);
+        let stream = format!(r#"{{"result":{{"content":["{text}"],"cacheScope":"public"}},"id":1}}"#);
+        let (messages, peak) = relay(&stream, 4096, 1 << 20).unwrap();
+        assert_eq!(messages, [("1".into(), format!(r#"{{"content":["{text}"],"cacheScope":"private""#))]);
+        assert!(peak < 2 * HOLD, "{peak}");
+    }
+
+    #[test]
+    fn other_messages_have_a_limit() {
+        let stream = format!(r#"{{"method":"m","params":{{"data":"{}"}}}}"#, "x".repeat(5000));
+        assert_eq!(relay(&stream, 100, 1000), Err(Unreadable::TooLarge));
+    }
+
+    #[test]
+    fn what_is_not_json_rpc_is_malformed() {
+        for stream in ["<html>", r#"{"id" 1}"#, r#"{"result":{},"result":{}}"#, r#"{"id":1,}"#] {
+            assert_eq!(relay(stream, 3, 1000), Err(Unreadable::Malformed), "{stream}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_chunking_changes_a_result_only_where_meant(
+            content in any_json(),
+            key in r#"[a"\\]{0,4}"#,
+            pretty: bool,
+            size in 1..90usize,
+            limit in prop::sample::select(vec![128, 1 << 20]),
+        ) {
+            let result = json!({ key: content, "cacheScope": "public", "content": content });
+            let print = |value: &Value| if pretty { format!("{value:#}") } else { value.to_string() };
+            let sent = print(&result);
+            let stream = format!(r#"[{{"result": {sent} ,"id":"a"}}, {{"id":2,"result":{sent}}}]"#);
+            let expected = sent[..sent.len() - 1].replacen(r#""public""#, r#""private""#, 1);
+            let (messages, _) = relay(&stream, size, limit).unwrap();
+            prop_assert_eq!(messages, [(r#""a""#.into(), expected.clone()), ("2".into(), expected)]);
+        }
+    }
+}

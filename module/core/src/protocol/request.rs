@@ -1,0 +1,330 @@
+//! The one parse of a client's message.
+//!
+//! A backend never sees the client's own spelling of the envelope or of the keys in `params`: both are
+//! written anew from what was read here. So what is authorised and routed is what runs.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use super::{Error, Fault, meta};
+use crate::json::{self, Object, Text, skip};
+
+const MAX_DEPTH: usize = 512;
+const MAX_MEMBERS: usize = 256;
+/// For ids, methods and names. They travel in headers, and so do URIs.
+const MAX_NAME: usize = 1024;
+const MAX_URI: usize = 8 * 1024;
+
+const ENVELOPE_KEYS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
+const PARAMS_KEYS: &[&str] =
+    &["name", "arguments", "_meta", "uri", "ref", "requestId", "task", "inputResponses", "requestState"];
+const META_KEYS: &[&str] = &[meta::PROGRESS_TOKEN, meta::VERSION, meta::CAPABILITIES];
+
+#[derive(Debug)]
+pub enum Message<'a> {
+    /// Without an id, a notification.
+    Request(Request<'a>),
+    Answer(Answer<'a>),
+}
+
+#[derive(Debug)]
+pub struct Request<'a> {
+    /// As the client wrote it.
+    pub(crate) id: Option<&'a str>,
+    pub(crate) method: Cow<'a, str>,
+    pub(crate) params: Object<'a>,
+    pub(crate) meta: Object<'a>,
+    /// `params.name` and `params.uri`, where they are strings.
+    pub(crate) name: Option<Cow<'a, str>>,
+    pub(crate) uri: Option<Cow<'a, str>>,
+}
+
+/// A client's answer to a backend's request.
+#[derive(Debug)]
+pub struct Answer<'a> {
+    pub(crate) id: &'a str,
+    /// `result` or `error`.
+    pub(crate) member: &'static str,
+    pub(crate) value: &'a str,
+}
+
+/// A body that will be refused, under its id if that could be read.
+#[derive(Debug)]
+pub struct Unreadable<'a> {
+    pub(crate) id: Option<&'a str>,
+    pub(crate) error: Error,
+}
+
+impl<'a> Message<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, Unreadable<'a>> {
+        let envelope = read_envelope(body).map_err(|error| Unreadable { id: None, error })?;
+        let id = envelope.members.get("id").filter(|id| is_id(id));
+        envelope.into_message(body).map_err(|error| Unreadable { id, error })
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Fault::InvalidRequest.because(message)
+}
+
+fn read_envelope(body: &[u8]) -> Result<Envelope<'_>, Error> {
+    let text = std::str::from_utf8(body)
+        .map_err(|error| Fault::Parse.because(format!("the body is not UTF-8: {error}")))?
+        .trim_start_matches('\u{feff}');
+    if text.trim_ascii_start().is_empty() {
+        return Err(Fault::Parse.because("the body is empty"));
+    }
+    match serde_json::from_str(text) {
+        Ok(Shape::Object(envelope)) => Ok(envelope),
+        Ok(Shape::Array { .. }) => Err(invalid("a batch is not supported: send one message in each request")),
+        Ok(Shape::Null | Shape::Scalar) => Err(invalid("the body is not a JSON-RPC object")),
+        Err(error) => Err(Fault::Parse.because(format!("the body is not JSON: {error}"))),
+    }
+}
+
+pub(crate) fn is_id(json: &str) -> bool {
+    json.len() <= MAX_NAME
+        && (json.starts_with(|first: char| first == '-' || first.is_ascii_digit())
+            || json::text(json).is_some())
+}
+
+struct Envelope<'a> {
+    /// All but `params`, which stands here as a placeholder so that a repeat of it shows.
+    members: Object<'a>,
+    params: Shape<Params<'a>>,
+}
+
+struct Params<'a>(Object<'a>);
+
+impl<'a> Envelope<'a> {
+    fn into_message(self, body: &[u8]) -> Result<Message<'a>, Error> {
+        let Self { members, params } = self;
+        check_keys(&members, &ENVELOPE_KEYS, "the message")?;
+        if skip::nests_deeper(body, MAX_DEPTH) {
+            return Err(Fault::TooLarge.because(format!("the body nests deeper than {MAX_DEPTH} levels")));
+        }
+        if members.get("jsonrpc").is_some_and(|version| json::text(version).as_deref() != Some("2.0")) {
+            return Err(invalid(r#""jsonrpc" must be "2.0""#));
+        }
+        let id = members.get("id");
+        if id.is_some_and(|id| !is_id(id)) {
+            return Err(invalid(format!(
+                r#""id" must be a number or a string, of at most {MAX_NAME} bytes"#
+            )));
+        }
+        let Some(method) = members.get("method") else {
+            let answer = ["error", "result"]
+                .into_iter()
+                .find_map(|member| Some(Answer { id: id?, member, value: members.get(member)? }));
+            return answer.map(Message::Answer).ok_or_else(|| invalid(r#"the message has no "method""#));
+        };
+        let method = json::text(method).ok_or_else(|| invalid(r#""method" must be a string"#))?;
+        if id.is_none() && !method.starts_with("notifications/") && members.iter().any(|(key, _)| key == "id")
+        {
+            return Err(invalid(r#"the "id" of a request must not be null"#));
+        }
+        let params = match params {
+            Shape::Object(Params(params)) => params,
+            // PHP and Lua write an empty object as `[]`.
+            Shape::Null | Shape::Array { empty: true } => Object::default(),
+            _ => return Err(invalid(r#""params" must be an object"#)),
+        };
+        check_keys(&params, PARAMS_KEYS, "params")?;
+        let meta = match params.get("_meta").filter(|meta| *meta != "[]") {
+            Some(meta) => nested(meta, META_KEYS, "_meta")?,
+            None => Object::default(),
+        };
+        let (name, uri) = (params.text("name"), params.text("uri"));
+        check_length("method", Some(&method), MAX_NAME)?;
+        check_length("name", name.as_deref(), MAX_NAME)?;
+        check_length("uri", uri.as_deref(), MAX_URI)?;
+        Ok(Message::Request(Request { id, method, params, meta, name, uri }))
+    }
+}
+
+/// An object inside `params`, under the same rules.
+pub(crate) fn nested<'a>(json: &'a str, reserved: &[&str], place: &str) -> Result<Object<'a>, Error> {
+    let Ok(Shape::Object(Params(object))) = serde_json::from_str(json) else {
+        return Err(Fault::InvalidParams.because(format!(r#""{place}" must be an object"#)));
+    };
+    check_keys(&object, reserved, place).map(|()| object)
+}
+
+fn check_length(key: &str, text: Option<&str>, limit: usize) -> Result<(), Error> {
+    match text {
+        Some(text) if text.len() > limit => {
+            Err(Fault::TooLarge.because(format!(r#""{key}" is longer than {limit} bytes"#)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses keys that another parser could take for one of `reserved`, where we took another or none.
+fn check_keys(object: &Object<'_>, reserved: &[&str], place: &str) -> Result<(), Error> {
+    if object.len() > MAX_MEMBERS {
+        return Err(Fault::TooLarge.because(format!("{place} has more than {MAX_MEMBERS} members")));
+    }
+    let mut seen = 0u32;
+    for (key, _) in object.iter() {
+        if let Some(index) = reserved.iter().position(|known| *known == key) {
+            if seen & (1 << index) != 0 {
+                return Err(invalid(format!(r#"{place} repeats the key "{key}""#)));
+            }
+            seen |= 1 << index;
+        } else if let Some(known) = reserved.iter().find(|known| loosely(known).eq(loosely(key))) {
+            return Err(invalid(format!(
+                r#"{place} has a key that could be read as "{known}": spell it exactly so"#
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// A key as the most lenient parsers read it. Go's fold case, by Unicode's rules, and can ignore `_` and
+/// `-`. C's stop at a NUL.
+fn loosely(key: &str) -> impl Iterator<Item = char> {
+    let kept = key.char_indices().take_while(|&(_, letter)| letter != '\0');
+    // A leading `_` stays, or a `meta` of the client's own would count as `_meta`.
+    kept.filter(|&(at, letter)| at == 0 || !matches!(letter, '_' | '-')).map(|(_, letter)| match letter {
+        '\u{17f}' => 's',
+        '\u{212a}' => 'k',
+        '\u{130}' | '\u{131}' => 'i',
+        _ => letter.to_ascii_lowercase(),
+    })
+}
+
+/// Any JSON value, of which only an object is read. A wrong type is no parse error: the id may still follow.
+enum Shape<T> {
+    Object(T),
+    Array { empty: bool },
+    Null,
+    Scalar,
+}
+
+trait FromMembers<'a>: Sized {
+    fn read<A: MapAccess<'a>>(map: A) -> Result<Self, A::Error>;
+}
+
+impl<'a> FromMembers<'a> for Params<'a> {
+    fn read<A: MapAccess<'a>>(map: A) -> Result<Self, A::Error> {
+        Object::read(map, MAX_MEMBERS).map(Self)
+    }
+}
+
+impl<'a> FromMembers<'a> for Envelope<'a> {
+    fn read<A: MapAccess<'a>>(mut map: A) -> Result<Self, A::Error> {
+        let mut envelope = Self { members: Object::default(), params: Shape::Null };
+        while let Some(Text(key)) = map.next_key()? {
+            let value = if key == "params" {
+                envelope.params = map.next_value()?;
+                "null"
+            } else {
+                map.next_value::<&RawValue>()?.get()
+            };
+            envelope.members.push_within(MAX_MEMBERS, key, value);
+        }
+        Ok(envelope)
+    }
+}
+
+impl<'a, T: FromMembers<'a>> Deserialize<'a> for Shape<T> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ShapeVisitor(std::marker::PhantomData))
+    }
+}
+
+struct ShapeVisitor<T>(std::marker::PhantomData<T>);
+
+macro_rules! scalars {
+    ($($visit:ident $type:ty),+) => {
+        $(fn $visit<E: de::Error>(self, _: $type) -> Result<Shape<T>, E> {
+            Ok(Shape::Scalar)
+        })+
+    };
+}
+
+impl<'a, T: FromMembers<'a>> Visitor<'a> for ShapeVisitor<T> {
+    type Value = Shape<T>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a JSON value")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, map: A) -> Result<Shape<T>, A::Error> {
+        T::read(map).map(Shape::Object)
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<Shape<T>, A::Error> {
+        let mut empty = true;
+        while elements.next_element::<IgnoredAny>()?.is_some() {
+            empty = false;
+        }
+        Ok(Shape::Array { empty })
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Shape<T>, E> {
+        Ok(Shape::Null)
+    }
+
+    scalars!(visit_bool bool, visit_i64 i64, visit_u64 u64, visit_f64 f64, visit_str &str);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(body: &str) -> (Option<&str>, Fault, String) {
+        let Unreadable { id, error } = Message::parse(body.as_bytes()).expect_err(body);
+        (id, error.fault.clone(), error.message.clone())
+    }
+
+    #[test]
+    fn escaped_keys_are_read_as_what_they_spell() {
+        let body = r#"{"id":1.0,"m\u0065thod":"tools\/call","params":{"n\u0061me":"\u00e9","arguments":{"n":1e400}}}"#;
+        let Ok(Message::Request(request)) = Message::parse(body.as_bytes()) else { panic!("refused") };
+        assert_eq!(
+            (request.id, &*request.method, request.name.as_deref()),
+            (Some("1.0"), "tools/call", Some("é"))
+        );
+        assert_eq!(request.params.get("arguments"), Some(r#"{"n":1e400}"#));
+    }
+
+    #[test]
+    fn keys_that_parsers_disagree_on_are_refused() {
+        for key in ["name", r"n\u0061me", "Name", "NA_ME", r"name\u0000x", "argumentſ", "_META"] {
+            let body = format!(r#"{{"id":7,"method":"tools/call","params":{{"name":"a","{key}":"b"}}}}"#);
+            assert!(matches!(refusal(&body), (Some("7"), Fault::InvalidRequest, _)), "{key}");
+        }
+        for key in ["params", "paramſ", "Method", "ID"] {
+            let body = format!(r#"{{"id":7,"method":"ping","params":{{}},"{key}":{{}}}}"#);
+            assert_eq!(refusal(&body).1, Fault::InvalidRequest, "{key}");
+        }
+    }
+
+    #[test]
+    fn each_refusal_names_its_cause() {
+        let deep = format!(
+            r#"{{"id":1,"method":"m","params":{{"a":{}{}}}}}"#,
+            "[".repeat(200_000),
+            "]".repeat(200_000)
+        );
+        for (body, cause) in [
+            ("", "empty"),
+            ("{", "not JSON"),
+            ("1", "not a JSON-RPC object"),
+            ("[{}]", "batch"),
+            (r#"{"id":{},"method":"ping"}"#, "\"id\""),
+            (r#"{"id":null,"method":"ping"}"#, "null"),
+            (r#"{"id":1,"method":2}"#, "\"method\""),
+            (r#"{"params":3,"id":1,"method":"ping"}"#, "\"params\""),
+            (r#"{"id":1,"method":"m","params":{"arguments":{"a":nope}}}"#, "not JSON"),
+            (&deep, "nests"),
+        ] {
+            assert!(refusal(body).2.contains(cause), "{cause}");
+        }
+    }
+}

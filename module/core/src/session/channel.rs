@@ -1,0 +1,320 @@
+//! Sends to one backend as one caller: on its session, to its replica, and at most once.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::rejection::Rejection;
+use super::{Account, Link, LinkSlot};
+use crate::config::Backend;
+use crate::headers::Headers;
+use crate::host::{Exchange, Failure, Host, HttpMethod, LogLevel, Outgoing, Reuse};
+use crate::protocol::incoming::Incoming;
+use crate::protocol::{self, Era, Error, Fault};
+use crate::table::Key;
+use crate::{metrics, wait};
+
+/// Who a backend is told that the caller is.
+#[derive(Clone)]
+pub(crate) struct Access {
+    pub(crate) backend: Rc<Backend>,
+    /// The identity and the client's forwarded headers.
+    pub(crate) offered: Headers,
+    pub(crate) credential: Headers,
+    pub(crate) confidential: bool,
+    /// Where `mcp_egress_cache` keeps the credential.
+    pub(crate) cache_key: Option<Key>,
+}
+
+/// A request to a backend, without what its link adds.
+pub(crate) struct Post<'a> {
+    pub(crate) method: HttpMethod,
+    /// The JSON-RPC id, if an answer is due.
+    pub(crate) id: Option<String>,
+    pub(crate) headers: Headers,
+    /// The body in three parts, so that a client's arguments are never copied.
+    pub(crate) head: String,
+    pub(crate) bulk: &'a str,
+    pub(crate) tail: &'static str,
+    /// Running it twice does no harm.
+    pub(crate) repeatable: bool,
+    pub(crate) listening: bool,
+}
+
+impl Post<'_> {
+    pub(crate) fn bodiless(method: HttpMethod) -> Self {
+        let (id, headers, head, bulk, tail) = Default::default();
+        Self { method, id, headers, head, bulk, tail, repeatable: true, listening: false }
+    }
+
+    /// A message of the router's own.
+    pub(crate) fn of(id: Option<String>, message: String) -> Self {
+        Self { id, head: message, ..Self::bodiless(HttpMethod::Post) }
+    }
+}
+
+pub(crate) enum Sent<E> {
+    Accepted(Incoming<E>),
+    Rejected(Box<Rejection>),
+}
+
+/// For each backend session, the connection that last reached it. Sessions that share a place overwrite each
+/// other, which costs a retry at worst.
+pub(crate) struct ConnectionHints(Box<[Cell<(u64, u64)>]>);
+
+impl Default for ConnectionHints {
+    fn default() -> Self {
+        Self(vec![Cell::default(); 4096].into())
+    }
+}
+
+impl ConnectionHints {
+    fn place(&self, link: Key) -> &Cell<(u64, u64)> {
+        &self.0[link.short() as usize % self.0.len()]
+    }
+
+    fn get(&self, link: Key) -> Reuse<'static> {
+        let (owner, connection) = self.place(link).get();
+        if owner == link.short() { Reuse::Prefer(connection) } else { Reuse::Any }
+    }
+
+    pub(super) fn set(&self, link: Key, connection: u64) {
+        self.place(link).set((link.short(), connection));
+    }
+}
+
+pub(crate) struct Channel<'a, H: Host> {
+    pub(super) slot: &'a LinkSlot<'a, H>,
+    pub(super) access: &'a Access,
+    pub(crate) link: Link,
+    /// The id of a request that is to be cancelled if its client leaves, which drops the channel.
+    pub(crate) cancel_on_drop: Option<String>,
+}
+
+impl<'a, H: Host> Channel<'a, H> {
+    pub(crate) fn on(slot: &'a LinkSlot<'a, H>, access: &'a Access, link: Link) -> Self {
+        Self { slot, access, link, cancel_on_drop: None }
+    }
+
+    /// Finds the backend session, or opens it.
+    pub(crate) async fn open(slot: &'a LinkSlot<'a, H>, access: &'a Access) -> Result<Self, Error> {
+        let link = match slot.cached() {
+            Some(link) => link,
+            None => Box::pin(Self::on(slot, access, Link::default()).obtain(None, true)).await?.0,
+        };
+        Ok(Self::on(slot, access, link))
+    }
+
+    pub(crate) fn account(&self) -> Account<'a, H> {
+        self.slot.account
+    }
+
+    pub(crate) fn location(&self) -> &'a str {
+        &self.slot.backend.location.name
+    }
+
+    pub(crate) fn failed(&self, why: impl std::fmt::Display) -> Error {
+        Fault::Backend.because(format!("backend {} {why}", self.location()))
+    }
+
+    async fn obtain(&self, lost: Option<&Link>, trust_store: bool) -> Result<(Link, bool), Error> {
+        let handshake = Self::on(self.slot, self.access, Link::default()).handshake(lost.is_some());
+        let obtained = self.slot.obtain(lost, trust_store, handshake);
+        let timeout = self.account().settings().subrequest_timeout;
+        // A moment longer, so that a silent store is named by its own timeout.
+        let obtained = wait::within(self.account().host, timeout + timeout / 8, obtained).await;
+        obtained.unwrap_or_else(|| Err(self.failed("did not finish its handshake in time")))
+    }
+
+    /// Sends a request, and again on a new session if the backend has lost this one.
+    pub(crate) async fn request<'p>(
+        &mut self,
+        write: impl Fn(&Link) -> Post<'p>,
+    ) -> Result<Sent<H::Exchange>, Error> {
+        // The first replacement can be one that another node or the Lua router stored, and be lost as well.
+        let mut replacements = [true, false].into_iter();
+        loop {
+            let post = write(&self.link);
+            let sent = self.send(&post).await?;
+            match (&sent, replacements.next()) {
+                (Sent::Rejected(rejection), Some(trust_store)) if self.is_lost(&post, rejection) => {
+                    if Box::pin(self.replace_link(trust_store)).await? {
+                        replacements.next();
+                    }
+                }
+                _ => return Ok(sent),
+            }
+        }
+    }
+
+    /// Whether the backend turned the request away unread, because the link no longer fits it.
+    fn is_lost(&self, post: &Post<'_>, rejection: &Rejection) -> bool {
+        self.missed_session(post, rejection) || rejection.blames_session() || rejection.blames_version()
+    }
+
+    fn missed_session(&self, post: &Post<'_>, rejection: &Rejection) -> bool {
+        // A server without a route for GET or DELETE answers those with a bare 404 too.
+        let bare_404_counts = post.method == HttpMethod::Post;
+        self.link.session.is_some()
+            && if bare_404_counts { rejection.is_unknown_session() } else { rejection.blames_session() }
+    }
+
+    /// Returns whether the new link was opened just now.
+    async fn replace_link(&mut self, trust_store: bool) -> Result<bool, Error> {
+        let (account, location) = (self.account(), self.location());
+        let (link, opened) = self.obtain(Some(&self.link), trust_store).await?;
+        if opened && self.link.session.is_some() {
+            metrics::BACKEND_SESSIONS.count(account.host, [&account.router.id, location, "lost"]);
+            let message = format_args!(
+                "backend {location} no longer knows a session, so its state was lost: opened a new one"
+            );
+            account.log(LogLevel::Warn, message);
+        }
+        self.link = link;
+        Ok(opened)
+    }
+
+    /// Sends on this session. On "unknown session", which proves that nothing ran, looks for the replica that has it.
+    pub(crate) async fn send(&mut self, post: &Post<'_>) -> Result<Sent<H::Exchange>, Error> {
+        let (account, mut tried) = (self.account(), Vec::new());
+        let mut reuse = account.router.worker.hints.get(self.slot.key);
+        loop {
+            let (exchange, rejection) = self.attempt(post, reuse).await?;
+            match rejection {
+                None => {
+                    self.learn_route(&exchange);
+                    return Ok(Sent::Accepted(Incoming::new(exchange, account.settings().max_message_size)));
+                }
+                Some(rejection)
+                    if tried.len() < account.settings().session_retries
+                        && self.missed_session(post, &rejection) =>
+                {
+                    // If another replica answered, the pinned one is gone.
+                    self.link.replica.take_if(|pinned| pinned != exchange.replica());
+                    metrics::RETRIES.count(account.host, [&account.router.id, self.location()]);
+                    tried.push(exchange.connection());
+                    reuse = Reuse::Avoid(&tried);
+                }
+                Some(rejection) => return Ok(Sent::Rejected(rejection)),
+            }
+        }
+    }
+
+    /// One exchange, up to its status. An HTTP error is read whole.
+    pub(super) async fn attempt(
+        &self,
+        post: &Post<'_>,
+        reuse: Reuse<'_>,
+    ) -> Result<(H::Exchange, Option<Box<Rejection>>), Error> {
+        let host = self.account().host;
+        let mut exchange = start(host, self.access, &self.link, post, reuse);
+        let mut status = wait::status(&mut exchange).await;
+        if status == Err(Failure::Stale) && post.repeatable {
+            exchange = start(host, self.access, &self.link, post, reuse);
+            status = wait::status(&mut exchange).await;
+        }
+        match status {
+            Ok(200..300) if exchange.header("content-encoding").is_some_and(|name| name != b"identity") => {
+                Err(self.failed("sent a compressed answer, which was not asked for"))
+            }
+            Ok(200..300) => Ok((exchange, None)),
+            Ok(status) => {
+                if let (401, Some(key)) = (status, self.access.cache_key) {
+                    host.table(|table| table.remove(key));
+                }
+                let timeout = self.account().settings().subrequest_timeout;
+                let body = Box::pin(wait::within(host, timeout, wait::short_body(&mut exchange))).await;
+                let rejection =
+                    Rejection::new(status, body.and_then(Result::ok).unwrap_or_default(), post.id.as_deref());
+                Ok((exchange, Some(Box::new(rejection))))
+            }
+            Err(failure @ (Failure::UnverifiedTls | Failure::NotProxied)) => {
+                Err(Fault::Misconfigured.because(format!("backend {} {failure}", self.location())))
+            }
+            Err(failure) => Err(self.failed(failure)),
+        }
+    }
+
+    /// Remembers where the session was found.
+    fn learn_route(&mut self, exchange: &H::Exchange) {
+        if self.link.session.is_none() {
+            return;
+        }
+        self.account().router.worker.hints.set(self.slot.key, exchange.connection());
+        if self.link.replica.as_deref() != Some(exchange.replica()) || exchange.header("set-cookie").is_some()
+        {
+            let before = self.link.clone();
+            self.pin(exchange);
+            if self.link != before {
+                self.slot.amend(&self.link);
+            }
+        }
+    }
+
+    pub(super) fn pin(&mut self, exchange: &H::Exchange) {
+        self.link.replica = Some(exchange.replica().into());
+        for (_, cookie) in exchange.headers().filter(|(name, _)| *name == b"set-cookie") {
+            self.link.set_cookie(cookie);
+        }
+    }
+
+    /// Sends what needs no answer, and waits for the backend to take it.
+    pub(crate) async fn tell(&mut self, post: &Post<'_>) -> Result<(), Error> {
+        let (host, timeout) = (self.account().host, self.account().settings().subrequest_timeout);
+        match wait::within(host, timeout, self.send(post))
+            .await
+            .ok_or_else(|| self.failed(Failure::TimedOut))??
+        {
+            Sent::Accepted(mut incoming) => incoming.finish(host).await,
+            // The specification lets a server refuse to end its sessions.
+            Sent::Rejected(rejection)
+                if post.method == HttpMethod::Delete && matches!(rejection.status, 404 | 405) => {}
+            Sent::Rejected(rejection) => return Err(rejection.to_error(self.location())),
+        }
+        Ok(())
+    }
+}
+
+impl<H: Host> Drop for Channel<'_, H> {
+    fn drop(&mut self) {
+        let Some(id) = self.cancel_on_drop.take() else { return };
+        let params = format!(r#"{{"requestId":{id},"reason":"the client is no longer waiting"}}"#);
+        let message = protocol::message(None, "notifications/cancelled", Some(&params));
+        let (access, link, key) = (self.access.clone(), std::mem::take(&mut self.link), self.slot.key);
+        self.account().detach(async move |account| {
+            let slot = LinkSlot::of_caller(account, key, &access.backend);
+            if let Err(error) = Channel::on(&slot, &access, link).tell(&Post::of(None, message)).await {
+                account.report("a cancellation was not delivered", &error);
+            }
+        });
+    }
+}
+
+fn start<H: Host>(host: &H, access: &Access, link: &Link, post: &Post<'_>, reuse: Reuse<'_>) -> H::Exchange {
+    let mut imposed = Headers::default();
+    imposed.push("Accept", "application/json, text/event-stream");
+    if post.method == HttpMethod::Post {
+        imposed.push("Content-Type", "application/json");
+    }
+    for (name, value) in
+        [("Mcp-Session-Id", &link.session), ("MCP-Protocol-Version", &link.version), ("Cookie", &link.cookie)]
+    {
+        if let Some(value) = value {
+            imposed.push(name, value);
+        }
+    }
+    imposed.extend(&post.headers);
+    imposed.extend(&access.credential);
+    host.send(&Outgoing {
+        method: post.method,
+        location: &access.backend.location,
+        path: "",
+        query: "",
+        offered: &access.offered,
+        imposed: &imposed,
+        body: &[post.head.as_bytes(), post.bulk.as_bytes(), post.tail.as_bytes()],
+        confidential: access.confidential,
+        listening: post.listening,
+        replica: link.replica.as_deref().filter(|_| link.era == Era::Session),
+        reuse,
+    })
+}

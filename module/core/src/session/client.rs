@@ -1,0 +1,303 @@
+//! A client's session: opened by `initialize`, and found again on every request.
+
+use std::rc::Rc;
+
+use hmac::Mac;
+use serde::{Deserialize, Serialize};
+
+use super::store::{OUR_KEY, Store};
+use super::{Account, LinkSlot};
+use crate::config::Backend;
+use crate::egress::hmac;
+use crate::headers::Headers;
+use crate::host::{Host, Millis};
+use crate::protocol::{Error, Fault, Severity, Version};
+use crate::table::{Class, Key, MAX_VALUE};
+use crate::{metrics, wait};
+
+/// What a session remembers of its client. As JSON, a record in the store.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Profile {
+    /// Unknown for a session that the Lua router opened.
+    pub(crate) version: Option<Version>,
+    /// JSON objects, as the client declared them.
+    pub(crate) capabilities: Option<String>,
+    pub(crate) client_info: Option<String>,
+    pub(crate) log_level: Option<Severity>,
+    pub(crate) subscriptions: Vec<Subscription>,
+    /// Lets another node recognise the session's headers without being told them.
+    pub(crate) header_digest: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Subscription {
+    /// As the client knows it.
+    pub(crate) uri: String,
+    pub(crate) backend: String,
+    pub(crate) backend_uri: String,
+}
+
+/// A session in the shared table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) profile: Profile,
+    /// The values of `mcp_session_header`. They never leave this node's memory.
+    pub(crate) headers: Headers,
+    /// When the session's other records and rows were last renewed, or that was last tried.
+    renewed: Millis,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Session {
+    pub(crate) id: String,
+    pub(crate) record: Record,
+    pub(super) key: Key,
+}
+
+pub(super) fn is_session_id(id: &str) -> bool {
+    id.len() <= 128
+        && id.strip_prefix("vs-").is_some_and(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
+fn unknown() -> Error {
+    Fault::UnknownSession.because("the session is unknown or has expired: send initialize again")
+}
+
+fn too_large() -> Error {
+    Fault::TooLarge.because(format!(
+        "a session's capabilities, headers and subscriptions can take {MAX_VALUE} bytes together, and these take more"
+    ))
+}
+
+fn digest(id: &str, headers: &Headers) -> Option<String> {
+    let mac = || hmac(id.as_bytes()).chain_update(headers.as_bytes()).finalize().into_bytes();
+    (!headers.is_empty()).then(|| hex::encode(mac()))
+}
+
+impl Session {
+    fn new<H: Host>(account: Account<'_, H>, id: String, profile: Profile, headers: Headers) -> Self {
+        let key = account.key("session").and(&id).finish();
+        Self { id, key, record: Record { profile, headers, renewed: account.host.now() } }
+    }
+
+    pub(crate) async fn open<H: Host>(
+        account: Account<'_, H>,
+        profile: Profile,
+        headers: Headers,
+    ) -> Result<Self, Error> {
+        let limit = account.settings().max_sessions;
+        if count_session(account, 0) >= limit {
+            return Err(Fault::TooMany.because(format!(
+                "this user has opened {limit} sessions, the most that mcp_max_sessions allows"
+            )));
+        }
+        let store = Store::of(account);
+        let id = match &store {
+            Some(store) => store.create_session().await?,
+            None => format!("vs-{:032x}", u128::from_ne_bytes(account.host.random())),
+        };
+        let profile = Profile { header_digest: digest(&id, &headers), ..profile };
+        let session = Self::new(account, id, profile, headers);
+        session.cache(account)?;
+        if let Some(store) = store {
+            let stored = store.put(&session.id, OUR_KEY, &session.record.profile).await;
+            stored.inspect_err(|_| account.host.table(|table| table.remove(session.key)))?;
+        }
+        count_session(account, 1);
+        metrics::SESSIONS.count(account.host, [&account.router.id, "opened"]);
+        Ok(session)
+    }
+
+    /// Finds a session, and keeps it alive. `headers` gives the current request's values of `mcp_session_header`.
+    pub(crate) async fn resume<H: Host>(
+        account: Account<'_, H>,
+        id: &[u8],
+        headers: impl FnOnce() -> Headers,
+    ) -> Result<Self, Error> {
+        let id = str::from_utf8(id).ok().filter(|id| is_session_id(id)).ok_or_else(unknown)?;
+        let (settings, key) = (account.settings(), account.key("session").and(id).finish());
+        let Some(record) = account.host.table(|table| table.get(key, Some(settings.session_timeout))) else {
+            return Box::pin(Self::restore(account, id, headers())).await;
+        };
+        let session = Self { id: id.into(), record, key };
+        let age = account.host.now().saturating_sub(session.record.renewed);
+        let interval = settings.store.as_ref().map_or(Millis::MAX, |store| store.refresh.min(store.valid));
+        if age < interval.min(settings.session_timeout / 4) {
+            return Ok(session);
+        }
+        Box::pin(session.renew(account, age)).await
+    }
+
+    /// Brings a session from the store into this node's table.
+    async fn restore<H: Host>(account: Account<'_, H>, id: &str, headers: Headers) -> Result<Self, Error> {
+        let store = Store::of(account).ok_or_else(unknown)?;
+        if !store.has_session(id).await? {
+            return Err(unknown());
+        }
+        let (profile, headers) = match store.record::<Profile>(id, OUR_KEY).await? {
+            Some(profile) if profile.header_digest.is_none() => (profile, Headers::default()),
+            Some(profile) if profile.header_digest == digest(id, &headers) => (profile, headers),
+            Some(_) => {
+                let cause =
+                    "this node lacks the headers that the session began with, and the request has others";
+                return Err(Fault::UnknownSession.because(format!("{cause}: send initialize again")));
+            }
+            // The Lua router opened it. Its headers are those that we see first.
+            None => (Profile::default(), headers),
+        };
+        let session = Self::new(account, id.into(), profile, headers);
+        session.cache(account)?;
+        metrics::SESSIONS.count(account.host, [&account.router.id, "restored"]);
+        Ok(session)
+    }
+
+    /// Keeps the session's links and rows alive with it, and learns whether the store has dropped it.
+    async fn renew<H: Host>(self, account: Account<'_, H>, age: Millis) -> Result<Self, Error> {
+        let now = account.host.now();
+        let session = self.edit(account, |record| record.renewed = now)?;
+        let backends: Vec<_> =
+            account.router.catalog().iter().flat_map(|catalog| catalog.backends()).cloned().collect();
+        let linked: Vec<_> = backends
+            .into_iter()
+            .filter(|backend| LinkSlot::of_session(account, &session, backend).cached().is_some())
+            .collect();
+        match Store::of(account) {
+            None => Ok(session),
+            Some(store) if age < store.config.valid => {
+                let copy = session.clone();
+                account.detach(async move |account| copy.confirm(account, &linked).await);
+                Ok(session)
+            }
+            Some(_) => {
+                session.confirm(account, &linked).await;
+                session.edit(account, |_| ())
+            }
+        }
+    }
+
+    /// While the store is down, the table's word stands.
+    async fn confirm<H: Host>(&self, account: Account<'_, H>, linked: &[Rc<Backend>]) {
+        let Some(store) = Store::of(account) else { return };
+        let outcome = async {
+            if !store.has_session(&self.id).await? {
+                self.forget(account, linked.iter());
+                return Ok(());
+            }
+            match store.record::<Profile>(&self.id, OUR_KEY).await? {
+                // Another node changed it. A change made here since then wins.
+                Some(stored) if stored != self.record.profile => {
+                    _ = self.edit(account, |record| {
+                        if record.profile == self.record.profile {
+                            record.profile = stored;
+                        }
+                    });
+                }
+                None if self.record.profile != Profile::default() => {
+                    store.put(&self.id, OUR_KEY, &self.record.profile).await?
+                }
+                _ => {}
+            }
+            let links = linked
+                .iter()
+                .map(async |backend| LinkSlot::of_session(account, self, backend).confirm().await);
+            wait::all(links).await.into_iter().collect()
+        };
+        if let Err(error) = outcome.await {
+            account.report("a cached session could not be confirmed", &error);
+        }
+    }
+
+    /// Changes the profile, here and in the store.
+    pub(crate) async fn update<H: Host>(
+        &self,
+        account: Account<'_, H>,
+        change: impl FnOnce(&mut Profile),
+    ) -> Result<Self, Error> {
+        let session = self.edit(account, |record| change(&mut record.profile))?;
+        if let Some(store) = Store::of(account) {
+            store.put(&self.id, OUR_KEY, &session.record.profile).await?;
+        }
+        Ok(session)
+    }
+
+    /// Changes the record as it is now, under the table's lock: other workers change it too.
+    fn edit<H: Host>(
+        &self,
+        account: Account<'_, H>,
+        change: impl FnOnce(&mut Record),
+    ) -> Result<Self, Error> {
+        let terms = account.terms(Class::Session, account.settings().session_timeout);
+        let record = account.host.table(|table| {
+            let mut record = table.get(self.key, None).ok_or_else(unknown)?;
+            change(&mut record);
+            table.put(self.key, &record, terms).then_some(record).ok_or_else(too_large)
+        })?;
+        Ok(Self { id: self.id.clone(), record, key: self.key })
+    }
+
+    fn cache<H: Host>(&self, account: Account<'_, H>) -> Result<(), Error> {
+        let terms = account.terms(Class::Session, account.settings().session_timeout);
+        account
+            .host
+            .table(|table| table.put(self.key, &self.record, terms))
+            .then_some(())
+            .ok_or_else(too_large)
+    }
+
+    pub(crate) fn close<'b, H: Host>(
+        &self,
+        account: Account<'_, H>,
+        backends: impl Iterator<Item = &'b Rc<Backend>>,
+    ) {
+        self.forget(account, backends);
+        count_session(account, -1);
+        metrics::SESSIONS.count(account.host, [&account.router.id, "closed"]);
+    }
+
+    fn forget<'b, H: Host>(&self, account: Account<'_, H>, backends: impl Iterator<Item = &'b Rc<Backend>>) {
+        account.host.table(|table| table.remove(self.key));
+        backends.for_each(|backend| LinkSlot::of_session(account, self, backend).remove());
+    }
+}
+
+/// Changes the number of sessions that this user has opened in the current period, and returns it.
+fn count_session<H: Host>(account: Account<'_, H>, change: isize) -> usize {
+    let key = Key::of(account.host, "session count").and(account.user).finish();
+    let terms = account.terms(Class::State, account.settings().session_timeout);
+    account.host.table(|table| {
+        let Some(stored) = table.bytes(key, None).and_then(|bytes| bytes.first_chunk_mut()) else {
+            let count = change.max(0).unsigned_abs();
+            table.put_bytes(key, &count.to_ne_bytes(), terms);
+            return count;
+        };
+        let count = usize::from_ne_bytes(*stored).saturating_add_signed(change);
+        *stored = count.to_ne_bytes();
+        count
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stored records must open in every later release: add to this test, and never change it.
+    #[test]
+    fn a_stored_profile_of_format_1_opens_whole() {
+        let stored = r#"{"version":"2025-06-18","capabilities":"{\"roots\":{}}","client_info":"{\"name\":\"c\"}",
+            "log_level":"warning","subscriptions":[{"uri":"a+x:1","backend":"/_a","backend_uri":"x:1"}],"header_digest":"00"}"#;
+        let expected = Profile {
+            version: Some(Version::Jun2025),
+            capabilities: Some(r#"{"roots":{}}"#.into()),
+            client_info: Some(r#"{"name":"c"}"#.into()),
+            log_level: Some(Severity::Warning),
+            subscriptions: vec![Subscription {
+                uri: "a+x:1".into(),
+                backend: "/_a".into(),
+                backend_uri: "x:1".into(),
+            }],
+            header_digest: Some("00".into()),
+        };
+        assert_eq!(serde_json::from_str::<Profile>(stored).unwrap(), expected);
+    }
+}

@@ -1,0 +1,141 @@
+//! Keeps each router's catalog in step with its mapping file. No request ever waits for a file.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use mcp_router_core::catalog::{Catalog, mapping};
+use mcp_router_core::config::Backends;
+use mcp_router_core::host::Millis;
+use mcp_router_core::{Router, wait};
+use nginx_sys::ngx_event_t;
+
+use crate::conf::MainConf;
+use crate::ffi::{self, Event, Log, guard};
+use crate::zone::Server;
+
+const INTERVAL: Millis = 250;
+const BYTES_PER_TURN: u64 = 1 << 20;
+
+pub(crate) struct Mapping {
+    router: Rc<Router>,
+    backends: Rc<Backends>,
+    path: PathBuf,
+    /// The revision that was last read, well or not.
+    seen: RefCell<String>,
+}
+
+impl Mapping {
+    /// Reads the file now, so that workers start with it. A bad one is left for a worker to report: the registry
+    /// may be about to write it.
+    pub(crate) fn open(
+        router: Rc<Router>,
+        backends: Rc<Backends>,
+        path: PathBuf,
+    ) -> (Self, Result<(), String>) {
+        let mapping = Self { router, backends, path, seen: RefCell::default() };
+        let revision = mapping.revision();
+        let loaded = finish(mapping.read()).map(|catalog| {
+            mapping.router.set_catalog(catalog);
+            mapping.seen.replace(revision);
+        });
+        (mapping, loaded)
+    }
+
+    fn revision(&self) -> String {
+        match fs::metadata(&self.path) {
+            Ok(file) => format!("{:?}", (file.ino(), file.size(), file.ctime(), file.ctime_nsec())),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    async fn read(&self) -> Result<Catalog, String> {
+        let file = File::open(&self.path).map_err(|error| error.to_string())?;
+        let size = file.metadata().map_err(|error| error.to_string())?.size();
+        if size > mapping::MAX_SIZE {
+            return Err(format!("it is larger than {} MB", mapping::MAX_SIZE >> 20));
+        }
+        let (mut file, mut bytes) = (file.take(size), Vec::with_capacity(size as usize));
+        while file.by_ref().take(BYTES_PER_TURN).read_to_end(&mut bytes).map_err(|error| error.to_string())?
+            > 0
+        {
+            wait::pause().await;
+        }
+        mapping::load(&bytes, &self.backends).await.map_err(|error| error.to_string())
+    }
+
+    async fn check(&self, server: &Server) {
+        let revision = self.revision();
+        if *self.seen.borrow() != revision {
+            let loaded = self.read().await;
+            // The registry writes in place. What was read during a write is neither used nor reported.
+            if self.revision() == revision {
+                self.router.mapping_changed(server, &self.path.to_string_lossy(), &revision, loaded);
+                self.seen.replace(revision);
+            }
+        }
+    }
+}
+
+fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Runs a future that is pending only to give up its turn.
+fn finish<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(output) = poll(future.as_mut()) {
+            return output;
+        }
+    }
+}
+
+struct Watcher {
+    server: Server,
+    timer: Event,
+    round: RefCell<Option<Pin<Box<dyn Future<Output = ()>>>>>,
+}
+
+impl Watcher {
+    async fn check_all(&self) {
+        for mapping in self.server.conf.mappings.get().into_iter().flatten() {
+            mapping.check(&self.server).await;
+        }
+    }
+}
+
+/// Starts this worker's timer.
+pub(crate) fn watch(conf: &'static MainConf) {
+    if conf.mappings.get().is_none_or(Vec::is_empty) {
+        return;
+    }
+    let log = Log::of_cycle();
+    let watcher = Watcher {
+        server: Server { conf, log, client: () },
+        timer: Event::new(log),
+        round: RefCell::default(),
+    };
+    let watcher: &'static Watcher = Box::leak(Box::new(watcher));
+    // A worker that replaces a dead one starts from the master's copy, which can be old.
+    finish(watcher.check_all());
+    watcher.timer.bind(tick, std::ptr::from_ref(watcher).cast());
+    watcher.timer.schedule(ffi::now() + INTERVAL, true);
+}
+
+unsafe extern "C" fn tick(event: *mut ngx_event_t) {
+    // SAFETY: `watch` bound the event to a watcher that is never freed.
+    let watcher: &'static Watcher = unsafe { &*(*event).data.cast() };
+    let mut round = watcher.round.take().unwrap_or_else(|| Box::pin(watcher.check_all()));
+    if guard(Poll::Ready(()), || poll(round.as_mut())).is_pending() {
+        watcher.round.replace(Some(round));
+        watcher.timer.post_next();
+    } else {
+        watcher.timer.schedule(ffi::now() + INTERVAL, true);
+    }
+}

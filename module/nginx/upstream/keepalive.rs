@@ -1,0 +1,219 @@
+//! A worker's idle connections to backends and services, for locations that have no `keepalive` of their own.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use mcp_router_core::host::{Millis, Reuse};
+use nginx_sys::*;
+use smallvec::SmallVec;
+
+use crate::ffi::{self, OK, guard};
+use crate::request::Request;
+
+const MAX_IDLE: usize = 128;
+/// New sessions take turns on this many connections, which an opaque balancer spreads over its replicas.
+const SPREAD: usize = 16;
+/// As nginx's `keepalive_requests`.
+const MAX_REQUESTS: ngx_uint_t = 1000;
+/// Addresses come and go with DNS. Past this many groups, the unused ones are forgotten.
+const MAX_GROUPS: usize = 1024;
+
+type Connection = NonNull<ngx_connection_t>;
+
+/// Idle connections that can stand in for each other. The most recently used come last.
+#[derive(Default)]
+pub(super) struct Group(RefCell<VecDeque<Connection>>);
+
+thread_local! {
+    static GROUPS: RefCell<HashMap<Box<[u8]>, Rc<Group>>> = RefCell::default();
+}
+
+impl Group {
+    /// The group for a subrequest's location, peer and TLS server name. `None` where variables choose its
+    /// client certificate or its source address, which belong to one caller.
+    ///
+    /// # Safety
+    /// The subrequest's peer has been chosen. `origin` stands for its location.
+    pub(super) unsafe fn of(request: Request, origin: usize) -> Option<Rc<Self>> {
+        let mut key = SmallVec::<[u8; 128]>::from_slice(&origin.to_ne_bytes());
+        // SAFETY: by the contract.
+        unsafe {
+            let upstream = (*request.as_ptr()).upstream;
+            let conf = &*(*upstream).conf;
+            let varies = |value: *mut ngx_http_complex_value_t| {
+                value.as_ref().is_some_and(|value| !value.lengths.is_null())
+            };
+            if varies(conf.ssl_certificate)
+                || varies(conf.ssl_certificate_key)
+                || conf.local.as_ref().is_some_and(|local| !local.value.is_null())
+            {
+                return None;
+            }
+            key.extend_from_slice(ffi::borrow(
+                (*upstream).peer.sockaddr.cast(),
+                (*upstream).peer.socklen as _,
+            ));
+            if (*upstream).ssl() != 0 {
+                let mut name = (*upstream).ssl_name;
+                if !conf.ssl_name.is_null()
+                    && ngx_http_complex_value(request.as_ptr(), conf.ssl_name, &mut name) != OK
+                {
+                    return None;
+                }
+                key.push(b's');
+                key.extend_from_slice(name.as_bytes());
+            }
+        }
+        Some(GROUPS.with_borrow_mut(|groups| {
+            if let Some(group) = groups.get(&key[..]) {
+                return group.clone();
+            }
+            if groups.len() >= MAX_GROUPS {
+                groups.retain(|_, group| Rc::strong_count(group) > 1 || !group.0.borrow().is_empty());
+            }
+            groups.entry(key[..].into()).or_default().clone()
+        }))
+    }
+
+    /// Chooses between this group's connections and one that is `offered`, which is kept here if it loses.
+    ///
+    /// # Safety
+    /// `offered` is an idle connection that nobody else has. `log` lives until the connection is kept or closed.
+    pub(super) unsafe fn take(
+        &self,
+        reuse: Reuse<'_>,
+        offered: Option<Connection>,
+        timeout: Millis,
+        log: *mut ngx_log_t,
+    ) -> Option<Connection> {
+        // SAFETY: by the contract. The group's own connections stay open while they are in it.
+        unsafe {
+            let number = |connection: &Connection| connection.as_ref().number as u64;
+            let mut idle = self.0.borrow_mut();
+            let last = idle.len().checked_sub(1);
+            let (index, prefers_offered) = match reuse {
+                Reuse::Any => (last, true),
+                Reuse::Prefer(wanted) => {
+                    match idle.iter().rposition(|connection| number(connection) == wanted) {
+                        None => (last, true),
+                        found => (found, false),
+                    }
+                }
+                Reuse::Avoid(tried) => {
+                    let is_new = |connection: &Connection| !tried.contains(&number(connection));
+                    (idle.iter().rposition(is_new), offered.as_ref().is_some_and(is_new))
+                }
+                Reuse::Spread => ((idle.len() >= SPREAD).then_some(0), false),
+            };
+            if offered.is_some() && prefers_offered {
+                return offered;
+            }
+            let chosen = index.and_then(|index| idle.remove(index));
+            drop(idle);
+            if let Some(offered) = offered {
+                self.keep(offered, timeout);
+            }
+            let connection = chosen?.as_ptr();
+            ((*connection).data, (*connection).sent) = (ptr::null_mut(), 0);
+            (*connection).set_idle(0);
+            set_log(connection, log);
+            if (*(*connection).read).timer_set() != 0 {
+                ngx_del_timer((*connection).read);
+            }
+            chosen
+        }
+    }
+
+    /// Keeps a connection for `timeout`, or closes it.
+    ///
+    /// # Safety
+    /// Its last response has been read to the end, and nobody else has it.
+    pub(super) unsafe fn keep(&self, kept: Connection, timeout: Millis) {
+        // SAFETY: by the contract. A group that has connections is never forgotten, so `data` stays good.
+        unsafe {
+            let connection = kept.as_ptr();
+            let (read, write) = ((*connection).read, (*connection).write);
+            set_log(connection, (*ngx_cycle).log);
+            let is_broken = [read, write]
+                .iter()
+                .any(|&event| (*event).eof() | (*event).error() | (*event).timedout() != 0);
+            if is_broken
+                || (*connection).requests >= MAX_REQUESTS
+                || ffi::is_exiting()
+                || ngx_handle_read_event(read, 0) != OK
+            {
+                return close(connection);
+            }
+            if (*write).timer_set() != 0 {
+                ngx_del_timer(write);
+            }
+            (*read).set_delayed(0);
+            ngx_add_timer(read, timeout as _);
+            (*read).handler = Some(idle_connection_is_readable);
+            (*write).handler = Some(ngx_http_empty_handler);
+            (*connection).data = ptr::from_ref(self).cast_mut().cast();
+            // A worker that shuts down closes these by itself.
+            (*connection).set_idle(1);
+
+            let mut idle = self.0.borrow_mut();
+            idle.push_back(kept);
+            if let Some(oldest) = (idle.len() > MAX_IDLE).then(|| idle.pop_front()).flatten() {
+                close(oldest.as_ptr());
+            }
+            drop(idle);
+            if (*read).ready() != 0 {
+                idle_connection_is_readable(read);
+            }
+        }
+    }
+}
+
+/// An idle connection has nothing to say: whatever comes, and its timeout, closes it.
+unsafe extern "C" fn idle_connection_is_readable(event: *mut ngx_event_t) {
+    // SAFETY: `keep` installed this for a connection in the group that `data` points to.
+    guard((), || unsafe {
+        let connection: *mut ngx_connection_t = (*event).data.cast();
+        if (*connection).close() == 0 && (*event).timedout() == 0 {
+            let mut byte = 0u8;
+            if recv((*connection).fd, (&raw mut byte).cast(), 1, MSG_PEEK as _) == -1
+                && ngx_socket_errno() == NGX_EAGAIN as ngx_err_t
+            {
+                (*event).set_ready(0);
+                if ngx_handle_read_event(event, 0) == OK {
+                    return;
+                }
+            }
+        }
+        (*(*connection).data.cast::<Group>()).0.borrow_mut().retain(|idle| idle.as_ptr() != connection);
+        close(connection);
+    });
+}
+
+/// # Safety
+/// The connection is open. `log` lives until this is called again.
+unsafe fn set_log(connection: *mut ngx_connection_t, log: *mut ngx_log_t) {
+    // SAFETY: by the contract. The upstream module gives each connection a pool.
+    unsafe {
+        let connection = &mut *connection;
+        (connection.log, (*connection.read).log, (*connection.write).log, (*connection.pool).log) =
+            (log, log, log, log);
+    }
+}
+
+/// # Safety
+/// The connection is open, and nobody else has it.
+unsafe fn close(connection: *mut ngx_connection_t) {
+    // SAFETY: by the contract. With these two flags the TLS shutdown ends at once.
+    unsafe {
+        if let Some(tls) = (*connection).ssl.as_mut() {
+            tls.set_no_wait_shutdown(1);
+            tls.set_no_send_shutdown(1);
+            ngx_ssl_shutdown(connection);
+        }
+        ngx_destroy_pool((*connection).pool);
+        ngx_close_connection(connection);
+    }
+}
