@@ -10,7 +10,7 @@ use crate::nginx::{Nginx, Router};
 use crate::rows::Row;
 
 /// Short, so that the turns of one round meet the machine in the same state.
-const ROUND: Duration = Duration::from_millis(120);
+const ROUND: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {

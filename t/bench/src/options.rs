@@ -19,7 +19,7 @@ proxy_pass of the same bytes over a keepalive upstream, behind the same auth_req
   --list               Name the rows, and run none
   --only PATTERN       Run the row of this name, or else all whose names contain it. Commas separate several
   --rounds N           Interleaved rounds for each row (15)
-  --requests N         Requests in a round (as many as take 0.12 s)
+  --requests N         Requests in a round (as many as take 0.1 s)
   --seed N             Where names and payloads come from (random)
   --lua DIR            Add the Lua router: DIR has virtual_router.lua and capture_body.lua
   --peer URL PID       Add a gateway that runs on loopback; the CPU of PID and its children counts.
