@@ -117,6 +117,6 @@ impl Deref for Backend {
 
 fn to_http(request: &Request) -> http::Request<Full<bytes::Bytes>> {
     let head = http::Request::builder().method(request.method.as_str()).uri(&request.target);
-    let head = request.headers.iter().fold(head, |head, (name, value)| head.header(name, value));
+    let head = request.headers.iter().fold(head, |head, (name, value)| head.header(name, value.as_bytes()));
     head.body(Full::new(request.body.clone())).expect("a request that was parsed once already")
 }

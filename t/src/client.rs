@@ -32,12 +32,8 @@ pub struct Client {
 impl Client {
     /// A client of version 2025-11-25, with no capabilities.
     pub fn new(url: String) -> Self {
-        let http = reqwest::Client::builder()
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .pool_max_idle_per_host(0);
         let client = Self {
-            http: http.build().expect("an HTTP client"),
+            http: http_client(reqwest::Client::builder().pool_max_idle_per_host(0)),
             url,
             headers: HeaderMap::new(),
             version: "2025-11-25".to_owned(),
@@ -52,6 +48,21 @@ impl Client {
     /// The same client and session, at another node or path.
     pub fn at(&self, url: String) -> Self {
         Self { url, ..self.clone() }
+    }
+
+    /// The same client, but it and its copies use one connection again and again.
+    pub fn keeping_alive(&self) -> Self {
+        self.with_connections(reqwest::Client::builder())
+    }
+
+    /// The same client and session, on connections as `builder` makes and keeps them.
+    pub fn with_connections(&self, builder: reqwest::ClientBuilder) -> Self {
+        Self { http: http_client(builder), ..self.clone() }
+    }
+
+    /// Speaks HTTP/2 without TLS, on one connection that this client and its copies keep open.
+    pub fn over_http2(&self) -> Self {
+        self.with_connections(reqwest::Client::builder().http2_prior_knowledge())
     }
 
     /// Sets a header. It wins over any that the client would derive from a message.
@@ -219,6 +230,10 @@ impl Client {
         let request = self.http.request(method, &self.url).headers(self.headers.clone()).body(body);
         in_time("the response's headers", request.send()).await.map(Stream::new)
     }
+}
+
+fn http_client(builder: reqwest::ClientBuilder) -> reqwest::Client {
+    builder.no_proxy().redirect(reqwest::redirect::Policy::none()).build().expect("an HTTP client")
 }
 
 fn info() -> Value {

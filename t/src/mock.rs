@@ -34,6 +34,7 @@ pub struct Mock {
 struct Shared {
     handler: Handler,
     reads_bodies: bool,
+    listener: Mutex<Option<Arc<TcpListener>>>,
     interceptor: Mutex<Option<Interceptor>>,
     requests: Mutex<Vec<Request>>,
     accepted: AtomicUsize,
@@ -77,6 +78,7 @@ impl Mock {
         let shared = Shared {
             handler,
             reads_bodies,
+            listener: Mutex::default(),
             interceptor: Mutex::default(),
             requests: Mutex::default(),
             accepted: AtomicUsize::new(0),
@@ -110,6 +112,12 @@ impl Mock {
         self.intercept(move |request| (request.rpc_method() == method).then(|| reply(request)));
     }
 
+    /// From now on, lets `change` spoil each reply after the usual handler has done its work.
+    pub fn tamper(&self, mut change: impl FnMut(&Request, Reply) -> Reply + Send + 'static) {
+        let shared = Arc::downgrade(&self.shared);
+        self.intercept(move |request| Some(change(request, (shared.upgrade()?.handler)(request))));
+    }
+
     /// Stops intercepting.
     pub fn behave(&self) {
         *self.shared.interceptor.lock().unwrap() = None;
@@ -122,9 +130,17 @@ impl Mock {
         task.await.expect("a mock that did not panic");
     }
 
+    /// Gives a switch that makes it refuse new connections, while those that are open go on.
+    /// [`stop`](Self::stop) and [`resume`](Self::resume) undo that.
+    pub fn refusal_switch(&self) -> impl Fn() + Send + use<> {
+        let shared = self.shared.clone();
+        move || shared.refuse_connections()
+    }
+
     pub fn resume(&self) {
-        let stop = Gate::new();
-        let task = tokio::spawn(accept(self.port.listen(), self.shared.clone(), stop.clone()));
+        let (stop, listener) = (Gate::new(), Arc::new(self.port.listen()));
+        *self.shared.listener.lock().unwrap() = Some(listener.clone());
+        let task = tokio::spawn(accept(listener, self.shared.clone(), stop.clone()));
         *self.running.lock().unwrap() = Some((task, stop));
     }
 
@@ -184,6 +200,13 @@ impl Drop for Mock {
 }
 
 impl Shared {
+    fn refuse_connections(&self) {
+        // Closing isn't enough while a child that another test is starting still shares the descriptor.
+        if let Some(listener) = self.listener.lock().unwrap().take() {
+            shutdown(&*listener, Shutdown::Read).expect("shutting the listener down");
+        }
+    }
+
     fn receive(&self, request: &Request) -> Reply {
         self.requests.lock().unwrap().push(request.clone());
         let intercepted = self.interceptor.lock().unwrap().as_mut().and_then(|intercept| intercept(request));
@@ -191,7 +214,7 @@ impl Shared {
     }
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>, stop: Gate) {
+async fn accept(listener: Arc<TcpListener>, shared: Arc<Shared>, stop: Gate) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
@@ -205,8 +228,7 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>, stop: Gate) {
         }
         shared.open.store(connections.len(), Ordering::Relaxed);
     }
-    // Closing isn't enough while a child that another test is starting still shares the descriptor.
-    shutdown(&listener, Shutdown::Read).expect("shutting the listener down");
+    shared.refuse_connections();
     connections.shutdown().await;
     shared.open.store(0, Ordering::Relaxed);
 }

@@ -3,10 +3,12 @@
 mod config;
 mod log;
 mod process;
+mod usage;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 use std::{fs, thread};
 
 use rustix::process::{Signal, kill_process};
@@ -15,7 +17,8 @@ use tempfile::TempDir;
 pub use self::config::Config;
 use self::log::Declared;
 use self::process::Process;
-use crate::{Client, Port, eventually};
+use crate::wait::patience;
+use crate::{Client, Port, eventually, stretched};
 
 /// The root of this checkout.
 pub fn repository() -> &'static Path {
@@ -110,11 +113,8 @@ impl Nginx {
     /// Stops and starts nginx on the same port, which empties its shared memory.
     pub async fn restart(&self) {
         let started = self.started_workers().len();
-        {
-            let mut process = self.process.lock().unwrap();
-            assert!(process.stop(), "nginx did not stop");
-            *process = Process::spawn(self.prefix.path(), &self.config.lock().unwrap());
-        }
+        assert!(self.stop(), "nginx did not stop");
+        *self.process.lock().unwrap() = Process::spawn(self.prefix.path(), &self.config.lock().unwrap());
         self.wait_for_workers(started).await;
     }
 
@@ -171,6 +171,19 @@ impl Nginx {
         eventually(&format!("the log line {pattern:?}"), async || !self.log_lines(pattern).is_empty()).await;
     }
 
+    /// Ends nginx, and says whether it obeyed.
+    fn stop(&self) -> bool {
+        let mut process = self.process.lock().unwrap();
+        // Only a graceful exit makes workers log the connections that they leaked.
+        if process.exits_on(Signal::QUIT, stretched(Duration::from_millis(300))) {
+            return true;
+        }
+        // A request is still under way. Once it is cut short, older nginx reports that as a leak too.
+        self.allow_log("[alert]*open socket * left in connection");
+        self.allow_log("[alert]*: aborting");
+        process.exits_on(Signal::TERM, patience())
+    }
+
     fn started_workers(&self) -> Vec<u32> {
         let pid = |line: &str| line.split_once(": start worker process ")?.1.parse().ok();
         self.log().lines().filter_map(pid).collect()
@@ -188,7 +201,7 @@ impl Nginx {
 
 impl Drop for Nginx {
     fn drop(&mut self) {
-        let stopped = self.process.get_mut().is_ok_and(Process::stop);
+        let stopped = !self.process.is_poisoned() && self.stop();
         let log = self.log();
         if thread::panicking() {
             let lines: Vec<_> = log.lines().filter(|line| !line.contains("[notice]")).collect();

@@ -8,8 +8,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
-use tokio::io::AsyncWriteExt;
-use tokio::net::tcp::WriteHalf;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::Gate;
 
@@ -144,12 +143,19 @@ impl Reply {
         self.step(Step::End(Ending::Reset))
     }
 
+    /// Everything that the script would send.
+    pub async fn into_bytes(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.play(&mut bytes).await.expect("writing to memory");
+        bytes
+    }
+
     fn step(mut self, step: Step) -> Self {
         self.steps.push(step);
         self
     }
 
-    pub(super) async fn play(self, socket: &mut WriteHalf<'_>) -> io::Result<Ending> {
+    pub(super) async fn play(self, socket: &mut (impl AsyncWrite + Unpin)) -> io::Result<Ending> {
         if let Some(prelude) = self.prelude {
             prelude.await;
         }
@@ -175,7 +181,7 @@ impl Reply {
     }
 }
 
-async fn write(socket: &mut WriteHalf<'_>, bytes: &[u8], trickle: bool) -> io::Result<()> {
+async fn write(socket: &mut (impl AsyncWrite + Unpin), bytes: &[u8], trickle: bool) -> io::Result<()> {
     if !trickle {
         return socket.write_all(bytes).await;
     }

@@ -10,7 +10,7 @@ use std::{env, thread};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Config;
-use crate::wait::{POLL_INTERVAL, patience, stretched};
+use crate::wait::POLL_INTERVAL;
 
 pub(super) struct Process {
     master: Child,
@@ -47,15 +47,8 @@ impl Process {
         self.master.try_wait().expect("the state of nginx").is_some()
     }
 
-    /// Ends nginx, and says whether it obeyed.
-    ///
-    /// A graceful exit comes first because only that makes workers log the connections that they leaked.
-    pub(super) fn stop(&mut self) -> bool {
-        self.exits_on(Signal::QUIT, stretched(Duration::from_millis(300)))
-            || self.exits_on(Signal::TERM, patience())
-    }
-
-    fn exits_on(&mut self, signal: Signal, limit: Duration) -> bool {
+    /// Sends `signal`, and says whether nginx was gone within `limit`.
+    pub(super) fn exits_on(&mut self, signal: Signal, limit: Duration) -> bool {
         self.signal(signal);
         let deadline = Instant::now() + limit;
         while !self.has_exited() && Instant::now() < deadline {
