@@ -1,9 +1,7 @@
 //! `tools/call`: where it goes, and that its bytes arrive as they were sent.
 
-use std::collections::HashSet;
-
 use futures_util::future::join_all;
-use mcp_router_tests::{Backend, Location, Mock, Reply, Site, Tool, line};
+use mcp_router_tests::{Backend, Mock, Reply, Site, Tool, line};
 use serde_json::json;
 
 /// What a JSON library changes when it decodes and encodes again.
@@ -208,32 +206,4 @@ async fn concurrent_calls_each_get_their_own_answer() {
     for (n, response) in responses.iter().enumerate() {
         assert_eq!(response.text(), json!({"n": n}).to_string());
     }
-}
-
-#[tokio::test]
-async fn backend_connections_are_kept_alive_although_the_location_does_not_ask() {
-    for backend in [Backend::stateful("events"), Backend::stateless("json")] {
-        let gateway = Site::over(&backend).http("mcp_keepalive_timeout 1m;").start().await;
-        let alice = gateway.session("alice").await;
-
-        for _ in 0..20 {
-            alice.run("whoami").await.text();
-        }
-
-        // A call can start while the end of the previous stream is still on its way.
-        let calls = backend.received("tools/call");
-        let connections: HashSet<_> = calls.iter().map(|call| call.connection).collect();
-        assert!(connections.len() <= 3, "20 calls took {} connections", connections.len());
-    }
-}
-
-#[tokio::test]
-async fn a_keepalive_timeout_of_zero_keeps_no_connection() {
-    let backend = Backend::stateless("a");
-    let location = Location::new("/a", &backend.url()).with("mcp_keepalive_timeout 0;");
-    let gateway = Site::at(location).start().await;
-
-    gateway.session("alice").await.run("whoami").await.text();
-
-    assert_eq!(backend.accepted_connections(), backend.requests().len());
 }

@@ -360,3 +360,47 @@ async fn two_accounts_with_one_user_name_share_no_credential_and_no_list() {
     assert_eq!(alice.list_tools().await.result()["tools"][0]["title"], "Bearer pat-of-alice");
     assert_eq!(namesake.list_tools().await.result()["tools"][0]["title"], "Bearer pat-of-namesake");
 }
+
+#[tokio::test]
+async fn a_list_made_without_a_credential_is_not_kept_once_there_is_one() {
+    let backend = Backend::stateful("a");
+    let gateway = brokered(&backend, Egress::BEARER_PAT).await;
+    gateway.allow_log(line::REFUSAL);
+    let alice = gateway.session("alice").await;
+    alice.list_tools().await.result();
+
+    gateway.registry.connect("alice", "/main", "s3cret");
+
+    assert_eq!(alice.list_tools().await.result()["tools"][0]["description"], "echo of a");
+}
+
+#[tokio::test]
+async fn a_vend_outage_or_a_throttled_token_costs_a_list_only_its_brokered_backends() {
+    let outages: [fn(&Registry); 2] = [
+        |registry| registry.vend.intercept(|_| Some(Reply::status(503))),
+        |registry| {
+            let throttled = || Reply::status(403).header("X-RateLimit-Throttled", 1);
+            let mut seen = 0..;
+            registry.validate.intercept(move |_| (seen.next() != Some(0)).then(throttled));
+        },
+    ];
+    for outage in outages {
+        let backends = ["plain", "one", "two"].map(Backend::stateful);
+        let site = Site::over(&backends[0]).brokered("/one", &backends[1]).brokered("/two", &backends[2]);
+        let gateway = site.tool("one", "/one", "echo").tool("two", "/two", "echo").start().await;
+        gateway.expect_log("mcp_router: */_vs_backend_two");
+        gateway.allow_log("mcp_router: ");
+        gateway.registry.connect("alice", "/one", "s3cret");
+        gateway.registry.connect("alice", "/two", "s3cret");
+        let alice = gateway.session("alice").await;
+
+        outage(&gateway.registry);
+        let response = alice.list_tools().await;
+
+        assert_eq!(response.listed("tools", "name").len(), 7);
+        assert_eq!(response.result()["tools"][0]["description"], "echo of plain");
+        assert!(
+            response.result()["_meta"]["mcp-router/unavailable"].to_string().contains("/_vs_backend_two")
+        );
+    }
+}

@@ -21,7 +21,9 @@ async fn a_forwarded_header_goes_on_every_request_to_the_backend() {
             gateway.client("alice").with_header("X-Api-Key", "key").with_header("X-Tenant", "acme, é");
         let alice = client.with_header("X-Other", "1").connect().await;
 
-        alice.list_tools().await.result();
+        for list in ["tools/list", "resources/list", "resources/templates/list", "prompts/list"] {
+            alice.request(list, json!({})).await.result();
+        }
         alice.run("echo").await.text();
         alice.request("resources/read", json!({"uri": "note://shared"})).await.result();
         alice.request("prompts/get", json!({"name": "greet"})).await.result();

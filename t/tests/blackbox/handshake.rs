@@ -186,3 +186,28 @@ async fn a_session_client_reaches_a_backend_of_the_stateless_era() {
 
     assert_eq!(gateway.session("alice").await.run("whoami").await.text(), "a");
 }
+
+#[tokio::test]
+async fn calls_that_waited_for_a_handshake_go_on_when_its_own_client_leaves() {
+    let backend = Mock::mcp(|request| request.text_result("ok"));
+    let handshake = Gate::new();
+    let gate = handshake.clone();
+    backend.intercept_method("initialize", move |request| request.initialized().after(&gate));
+    let gateway = Site::over(&backend).router("mcp_subrequest_timeout 5m;").start().await;
+    let alice = gateway.session("alice").await;
+    gateway.registry.validate.take_requests();
+    let mut leaver = Box::pin(alice.run("echo"));
+    tokio::select! {
+        response = &mut leaver => panic!("answered before the handshake: {response:?}"),
+        () = backend.wait_for("initialize", 1) => {}
+    }
+
+    let (response, ()) = tokio::join!(alice.run("echo"), async {
+        gateway.registry.validate.wait_for("", 2).await;
+        drop(leaver);
+        gateway.wait_for_log("prematurely closed connection").await;
+        handshake.open();
+    });
+
+    assert_eq!(response.text(), "ok");
+}

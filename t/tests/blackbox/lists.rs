@@ -302,3 +302,19 @@ async fn a_list_past_the_size_limit_counts_as_unavailable() {
     assert_eq!(response.listed("tools", "name"), ["a_echo", "b_echo"]);
     assert_eq!(unavailable(&response)[0].0, "/_vs_backend_a");
 }
+
+#[tokio::test]
+async fn the_cache_has_a_bound_however_many_sessions_list() {
+    const MEGABYTE: usize = 1 << 20;
+    let tools = json!({"tools": [{"name": "echo", "description": "x".repeat(MEGABYTE)}]}).to_string();
+    let backend = Mock::mcp(move |request| request.result(&tools));
+    let gateway = Site::over(&backend).router("mcp_list_cache 1h;").start().await;
+    let before = gateway.peak_memory();
+
+    for _ in 0..300 {
+        assert!(gateway.session("alice").await.list_tools().await.body.len() > MEGABYTE);
+    }
+
+    let growth = gateway.peak_memory() - before;
+    assert!(growth < 150 * MEGABYTE, "the worker grew by {growth} bytes");
+}

@@ -4,6 +4,7 @@ mod authorization;
 mod bad_requests;
 mod calls;
 mod configuration;
+mod connections;
 mod credentials;
 mod failed_calls;
 mod forwarded_headers;

@@ -1,9 +1,12 @@
 //! Mapping files: edited in place under a running nginx, sometimes badly.
 
 use std::collections::HashSet;
+use std::mem;
 use std::time::Duration;
 
-use mcp_router_tests::{Backend, Client, Gateway, Mapping, Mock, Site, Tool, eventually, line, stretched};
+use mcp_router_tests::{
+    Backend, Client, Gate, Gateway, Mapping, Mock, Reply, Site, Tool, eventually, line, stretched,
+};
 use serde_json::json;
 
 /// The time within which an edit is promised to apply. These tests sleep, since it is the time that they test.
@@ -201,4 +204,46 @@ async fn a_name_past_64_characters_is_served_with_a_warning_that_names_it() {
 
     assert_eq!(alice.tool_names().await, [name.as_str()]);
     assert_eq!(alice.run(&name).await.text(), "a");
+}
+
+#[tokio::test]
+async fn an_edit_during_a_call_cannot_send_a_credential_to_another_backend() {
+    let (old, new) = (Backend::stateful("old"), Backend::stateful("new"));
+    let gateway = Site::new().brokered("/old", &old).brokered("/new", &new).tool("name", "/old", "whoami");
+    let gateway = gateway.start().await;
+    gateway.registry.connect("alice", "/old", "for-old");
+    gateway.registry.connect("alice", "/new", "for-new");
+    let alice = gateway.session("alice").await;
+    let vended = Gate::new();
+    let gate = vended.clone();
+    let mut first = true;
+    gateway.registry.vend.intercept(move |_| {
+        mem::take(&mut first).then(|| Reply::json(200, json!({"access_token": "for-old"})).after(&gate))
+    });
+
+    let (before, ()) = tokio::join!(alice.run("name"), async {
+        gateway.registry.vend.wait_for("", 1).await;
+        gateway.write_mapping("dev", &Mapping::new().tool("name", "/new", "whoami"));
+        let_an_edit_apply().await;
+        assert_eq!(alice.run("name").await.text(), "new");
+        vended.open();
+    });
+
+    assert_eq!(before.text(), "old");
+    assert!(new.requests().iter().all(|request| !request.contains("for-old")));
+}
+
+#[tokio::test]
+async fn a_prefix_that_takes_a_name_past_64_characters_gets_a_warning_too() {
+    let prefix = "p".repeat(60);
+    let backend = Backend::stateful("a");
+    let gateway =
+        Site::over(&backend).router(&format!("mcp_import /_vs_backend_main prefix={prefix};")).start().await;
+    gateway.expect_log(&format!("[warn]*mcp_router: *{prefix}whoami"));
+    gateway.allow_log(&format!("[warn]*mcp_router: *{prefix}"));
+
+    let names = gateway.session("alice").await.tool_names().await;
+
+    assert!(names.contains(&format!("{prefix}whoami")), "{names:?}");
+    assert!(gateway.log_lines(&format!("{prefix}echo")).is_empty(), "64 characters are allowed");
 }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 async fn serve(a: &Mock, b: &Mock) -> (Gateway, Client) {
     let site = Site::new().backend("/a", a).backend("/b", b);
     let gateway = site.tool("a_echo", "/a", "echo").tool("b_echo", "/b", "echo").start().await;
+    gateway.allow_log("[warn]*mcp_router: *collides");
     gateway.registry.grant_all_methods("alice");
     let alice = gateway.session("alice").await;
     (gateway, alice)
@@ -84,7 +85,8 @@ async fn one_template_on_two_backends_stays_reachable_on_both() {
 #[tokio::test]
 async fn one_prompt_name_on_two_backends_stays_reachable_on_both() {
     let (a, b) = (Backend::stateful("a"), Backend::stateless("b"));
-    let (_gateway, alice) = serve(&a, &b).await;
+    let (gateway, alice) = serve(&a, &b).await;
+    gateway.expect_log("[warn]*mcp_router: *greet*a_greet");
 
     let response = alice.request("prompts/list", json!({})).await;
 
@@ -185,4 +187,57 @@ async fn reads_prompts_and_completion_carry_the_callers_credential() {
     assert!(
         backend.requests().iter().all(|request| request.header("Authorization") == Some("Bearer s3cret"))
     );
+}
+
+#[tokio::test]
+async fn a_large_resource_comes_back_under_the_uri_that_was_listed() {
+    let large = || {
+        Mock::mcp(|request| match request.rpc_method().as_str() {
+            "resources/read" => {
+                request.result(json!({"contents": [{"text": "x".repeat(300_000), "uri": "file:///big"}]}))
+            }
+            _ => request.result(
+                json!({"resources": [{"uri": "file:///big", "name": "big"}], "resourceTemplates": []}),
+            ),
+        })
+    };
+    let (a, b) = (large(), large());
+    let (_gateway, alice) = serve(&a, &b).await;
+
+    let contents = read(&alice, "b+file:///big").await;
+
+    assert_eq!(contents["uri"], "b+file:///big");
+    assert_eq!(contents["text"].as_str().unwrap().len(), 300_000);
+}
+
+#[tokio::test]
+async fn a_label_that_was_listed_keeps_working_while_the_other_backend_is_down() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    let (gateway, alice) = serve(&a, &b).await;
+    gateway.allow_log(line::FAULT);
+    alice.request("prompts/list", json!({})).await.result();
+
+    a.intercept(|_| Some(Reply::status(503)));
+    // A new worker has no list of its own, as when the cached one has expired.
+    gateway.reload().await;
+
+    assert_eq!(prompt_text(&alice, "b_greet").await, "greet from b");
+    assert_eq!(read(&alice, "b+note://shared").await["text"], "note://shared from b");
+}
+
+#[tokio::test]
+async fn a_read_without_a_credential_is_an_error_with_the_link() {
+    let backend = Backend::stateful("a");
+    let gateway = Site::at(Location::new("/a", &backend.url()).egress(Egress::OAuth)).start().await;
+    gateway.allow_log(line::REFUSAL);
+    gateway.registry.grant_all_methods("alice");
+    let alice = gateway.session("alice").await;
+
+    for (method, params) in
+        [("resources/read", json!({"uri": "note://shared"})), ("prompts/get", json!({"name": "greet"}))]
+    {
+        let message = alice.request(method, params).await.assert_refused(200);
+        assert!(message.contains(Egress::CONNECT_URL), "{message}");
+    }
+    assert_eq!(backend.accepted_connections(), 0);
 }

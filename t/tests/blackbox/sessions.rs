@@ -247,7 +247,8 @@ async fn a_warm_call_does_not_wait_for_a_silent_store() {
     let backend = Backend::stateful("a");
     let site = Site::over(&backend).router("mcp_subrequest_timeout 5m;");
     let gateway = with_store_times(site, "refresh=1s").start().await;
-    let alice = gateway.session("alice").await;
+    // Nor may the next request on the same connection.
+    let alice = gateway.session("alice").await.keeping_alive();
     first_count(&gateway, &alice).await;
     gateway.registry.store.take_requests();
 
@@ -342,4 +343,63 @@ async fn a_backend_session_that_one_node_renewed_is_taken_over_by_the_other() {
 
     assert_eq!(here.run("count").await.text(), "a:1");
     assert_eq!(there.run("count").await.text(), "a:2");
+}
+
+#[tokio::test]
+async fn a_backend_session_opened_during_a_store_outage_is_stored_once_the_store_is_back() {
+    let backend = Backend::stateful("a");
+    let gateway = with_store_times(Site::over(&backend), "refresh=1s").start().await;
+    gateway.expect_log(line::FAULT);
+    let alice = gateway.session("alice").await;
+
+    gateway.registry.store.intercept(|request| (request.method == "PUT").then(|| Reply::status(500)));
+    assert_eq!(alice.run("count").await.text(), "a:1");
+    gateway.registry.store.behave();
+
+    eventually("the backend session's row", async || {
+        alice.run("echo").await.text();
+        gateway.registry.rows().keys().any(|key| key.ends_with("/_vs_backend_main"))
+    })
+    .await;
+    gateway.restart().await;
+    assert_eq!(alice.run("count").await.text(), "a:2");
+}
+
+#[tokio::test]
+async fn a_store_outage_does_not_make_a_node_replace_a_backend_session_that_it_cannot_look_up() {
+    let backend = Backend::stateful("a");
+    let gateway = Site::over(&backend).start().await;
+    let other = gateway.another_node().await;
+    other.expect_log(line::FAULT);
+    let here = gateway.session("alice").await;
+    let there = here.at(other.endpoint("dev"));
+    first_count(&gateway, &here).await;
+
+    gateway
+        .registry
+        .store
+        .intercept(|request| request.target.contains("_vs_backend").then(|| Reply::status(500)));
+    there.run("count").await.assert_refused(503);
+    gateway.registry.store.behave();
+
+    assert_eq!(there.run("count").await.text(), "a:2");
+}
+
+#[tokio::test]
+async fn a_session_in_use_stays_warm_through_a_failed_renewal() {
+    let backend = Backend::stateful("a");
+    let gateway = with_store_times(Site::over(&backend), "refresh=1s").start().await;
+    gateway.allow_log(line::FAULT);
+    let alice = gateway.session("alice").await;
+    first_count(&gateway, &alice).await;
+    gateway.registry.store.take_requests();
+
+    gateway.registry.store.intercept(|_| Some(Reply::status(500)));
+
+    eventually("a renewal to fail", async || {
+        alice.run("echo").await.text();
+        !gateway.registry.store.requests().is_empty()
+    })
+    .await;
+    assert_eq!(alice.run("count").await.text(), "a:2");
 }

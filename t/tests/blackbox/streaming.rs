@@ -267,3 +267,43 @@ async fn pings_with_one_id_from_two_backends_each_get_their_own_answer() {
         assert_eq!(stream.finish().await.text(), "done");
     }
 }
+
+#[tokio::test]
+async fn a_large_answer_is_relayed_wherever_its_id_stands() {
+    // The TypeScript SDK writes the result first.
+    let backend = Mock::mcp(|request| {
+        let result = json!({"content": [{"type": "text", "text": "é\"}".repeat(100_000)}]});
+        let answer = format!(r#"{{"result":{result},"jsonrpc":"2.0","id":{}}}"#, request.id().unwrap());
+        match request.json()["params"]["name"].as_str() {
+            Some("echo") => Reply::json(200, answer),
+            _ => Reply::events().event(progress(request, 1)).event(answer),
+        }
+    });
+    let gateway = Site::over(&backend).start().await;
+    let alice = gateway.session("alice").await;
+
+    for accept in ["application/json, text/event-stream", "application/json", "text/event-stream"] {
+        for params in [json!({"name": "echo"}), watched_call()] {
+            let call = alice.message("tools/call", params);
+            let response = alice.with_header("Accept", accept).send(&call).await;
+            assert_eq!(response.answer()["id"], call["id"]);
+            assert!(response.text() == "é\"}".repeat(100_000), "changed for {accept}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_pretty_printed_answer_becomes_one_whole_event() {
+    let backend = Mock::mcp(|request| {
+        let size = request.json()["params"]["arguments"]["size"].as_u64().unwrap() as usize;
+        let result = json!({"content": vec![json!({"type": "text", "text": "line"}); size]});
+        Reply::json(200, request.answer(format!("{result:#}").replace('\n', "\r\n\n")))
+    });
+    let gateway = Site::over(&backend).start().await;
+    let alice = gateway.session("alice").await.with_header("Accept", "text/event-stream");
+
+    for size in [1, 10_000] {
+        let result = alice.call("echo", json!({"size": size})).await.result();
+        assert_eq!(result["content"].as_array().unwrap().len(), size);
+    }
+}

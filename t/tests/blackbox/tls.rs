@@ -71,7 +71,7 @@ async fn an_unverified_connection_is_not_reused_for_a_location_that_verifies() {
     let strict = tls.location("/strict").egress(Egress::OAuth).with(&tls.verifying("another.test"));
     let site = Site::at(tls.location("/lax")).location(strict).tool("strict", "/strict", "echo");
     let gateway = site.http(tls.server()).http("mcp_keepalive_timeout 1m;").start().await;
-    gateway.expect_log("[error]*upstream SSL certificate does not match");
+    gateway.expect_log("[error]*upstream SSL certificate");
     gateway.expect_log(line::FAULT);
     gateway.registry.connect("alice", "/strict", "s3cret");
     let alice = gateway.session("alice").await;

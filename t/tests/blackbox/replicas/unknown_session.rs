@@ -69,7 +69,7 @@ async fn an_error_that_only_resembles_it_is_not_retried() {
     ];
     let backend = showing_its_session();
     let gateway = Site::over(&backend).start().await;
-    gateway.allow_log(line::FAULT);
+    gateway.expect_log("mcp_router: */_vs_backend_main");
     let alice = gateway.session("alice").await;
 
     for (case, lookalike) in lookalikes.into_iter().enumerate() {
