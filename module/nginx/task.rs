@@ -124,9 +124,10 @@ impl Task {
         let Some(mut future) = self.future.take() else { return Poll::Pending };
         // SAFETY: an HTTP connection's log has this context. Lines would otherwise name the last subrequest.
         unsafe {
-            (*(*(*(*client.request.as_ptr()).connection).log).data.cast::<ngx_http_log_ctx_t>())
-                .current_request = client.request.as_ptr()
-        };
+            let log = &mut *(*(*client.request.as_ptr()).connection).log;
+            (*log.data.cast::<ngx_http_log_ctx_t>()).current_request = client.request.as_ptr();
+            log.action = ptr::null_mut();
+        }
         let polled = guard(Poll::Ready(false), || {
             let polled = future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
             self.future.set(polled.is_pending().then_some(future));

@@ -9,9 +9,12 @@ pub(crate) mod mirror;
 pub mod reader;
 pub mod request;
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
-pub(crate) use error::{Error, Fault, Outcome};
+pub(crate) use self::error::{Error, Fault, Outcome};
+use crate::json::{Object, Writer};
 
 /// How the router names itself, to clients and to backends.
 pub(crate) const IMPLEMENTATION: &str =
@@ -106,6 +109,16 @@ impl Severity {
     }
 }
 
+/// A client's capabilities without either era's tasks, which the router doesn't relay.
+pub(crate) fn without_tasks(capabilities: &str) -> Cow<'_, str> {
+    let Some(declared) = capabilities.contains("tasks").then(|| Object::parse(capabilities)).flatten() else {
+        return capabilities.into();
+    };
+    let extensions =
+        declared.object("extensions").map(|all| all.with(&[("io.modelcontextprotocol/tasks", None)]));
+    declared.with(&[("tasks", None), ("extensions", extensions.as_deref())]).into()
+}
+
 /// A request, or without `id` a notification. `id` and `params` are JSON.
 pub(crate) fn message(id: Option<&str>, method: &str, params: Option<&str>) -> String {
     let mut json = String::with_capacity(64 + method.len() + params.map_or(0, str::len));
@@ -118,12 +131,8 @@ pub(crate) fn message(id: Option<&str>, method: &str, params: Option<&str>) -> S
 }
 
 /// Writes a message up to its `params`.
-pub(crate) fn start_message<'a>(
-    json: &'a mut String,
-    id: Option<&str>,
-    method: &str,
-) -> crate::json::Writer<'a> {
-    let mut writer = crate::json::Writer::open(json);
+pub(crate) fn start_message<'a>(json: &'a mut String, id: Option<&str>, method: &str) -> Writer<'a> {
+    let mut writer = Writer::open(json);
     writer.member("jsonrpc", r#""2.0""#);
     if let Some(id) = id {
         writer.member("id", id);

@@ -12,6 +12,7 @@ mod lifecycle;
 mod listen;
 mod lists;
 mod outbound;
+mod params;
 mod questions;
 mod relay;
 mod reply;

@@ -11,7 +11,7 @@ use ngx::http::{HttpModuleLocationConf, HttpModuleMainConf, NgxHttpCoreModule, N
 
 use super::Steering;
 use super::peer::{self, Source};
-use crate::ffi::{ERROR, OK, guard};
+use crate::ffi::{self, ERROR, OK, guard};
 use crate::request::Request;
 use crate::subrequest::State;
 
@@ -68,7 +68,11 @@ unsafe extern "C" fn resolved(context: *mut ngx_resolver_ctx_t) {
         state.steering.resolving.set(ptr::null_mut());
         if !state.client.is_ending.get() {
             let connected = if (*context).state == 0 {
-                ((*url).addrs, (*url).naddrs) = ((*context).addrs, (*context).naddrs);
+                // A fresh answer comes in DNS's order, which would put every new session on its first address.
+                let mut addresses = ffi::borrow((*context).addrs, (*context).naddrs).to_vec();
+                let first = rand::random_range(0..addresses.len().max(1));
+                addresses.rotate_left(first);
+                ((*url).addrs, (*url).naddrs) = (addresses.as_mut_ptr(), addresses.len());
                 connect(state, request, Source::Addresses(url))
             } else {
                 let cause =

@@ -65,7 +65,7 @@ impl Outcome {
             Self::BackendFailed | Self::VendFailed | Self::StoreFailed | Self::Misconfigured => {
                 LogLevel::Error
             }
-            Self::Cancelled => LogLevel::Info,
+            Self::Cancelled | Self::BackendError => LogLevel::Info,
             _ => LogLevel::Warn,
         }
     }

@@ -4,15 +4,13 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use super::context::Context;
-use super::lists::{self, Keep};
 use super::outbound::{self, Call, Subject};
 use super::relay::{self, Ending};
 use super::resolve::{self, Target};
-use super::{access, cancel, client, consent};
+use super::{access, cancel, consent, params};
 use crate::catalog::Catalog;
 use crate::catalog::listing::Kind;
 use crate::host::{Exchange, Host};
-use crate::protocol::mirror::Param;
 use crate::protocol::request::{self, Request};
 use crate::protocol::{Era, Error, Fault, id};
 use crate::session::{Channel, Conversation, Sent};
@@ -50,7 +48,6 @@ pub(super) async fn route<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) -
             Kind::Tools => resolve::tool(cx, catalog, name).await?,
             _ => resolve::item(cx, catalog, kind, name).await?,
         };
-        consent::check_reply(request)?;
         forward(cx, catalog, request, subject, &target).await
     };
     match forwarded.await {
@@ -85,9 +82,9 @@ async fn forward<H: Host>(
     let mut channel = Channel::open(&slot, &access).await?;
 
     let params = match (subject, cx.era, channel.link.era) {
-        (Subject::Tool, Era::Session, Era::Stateless) => mirrored_params(cx, catalog, target).await,
-        (Subject::Tool, Era::Stateless, Era::Session) => {
-            check_params(cx, request, target).map(|()| Vec::new())?
+        (Subject::Tool, Era::Session, Era::Stateless) => params::wanted(cx, catalog, target).await,
+        (Subject::Tool, Era::Stateless, _) => {
+            params::check(cx, catalog, request, target).await.map(|()| Vec::new())?
         }
         _ => Vec::new(),
     };
@@ -96,7 +93,10 @@ async fn forward<H: Host>(
     if cx.era == Era::Stateless {
         call.own_id = Some(id::fresh(cx.host));
     }
-    wait::race(pin!(converse(cx, &mut channel, &mut call)), pin!(cancel::watch(cx, target.source))).await
+    let ended =
+        wait::race(pin!(converse(cx, &mut channel, &mut call)), pin!(cancel::watch(cx, target.source))).await;
+    // A backend may just close the stream of a request that was cancelled.
+    ended.map_err(|error| cancel::check(cx).err().unwrap_or(error))
 }
 
 async fn converse<H: Host>(
@@ -129,39 +129,4 @@ async fn converse<H: Host>(
         }
     }
     Err(channel.failed(format_args!("put the request off {MAX_ROUNDS} times")))
-}
-
-fn known_params(target: &Target<'_>) -> Option<Vec<Param>> {
-    let latest = target.source.latest_tools.borrow();
-    Some(latest.1.as_ref()?.item(&target.name).and_then(|item| item.params.clone().ok()).unwrap_or_default())
-}
-
-/// A session client sends no `Mcp-Param-*` headers, so the tool's schema has to say which the backend wants.
-async fn mirrored_params<H: Host>(
-    cx: &Context<'_, H>,
-    catalog: &Rc<Catalog>,
-    target: &Target<'_>,
-) -> Vec<Param> {
-    if let Some(params) = known_params(target) {
-        return params;
-    }
-    let source = catalog.sources.iter().position(|source| std::ptr::eq(source, target.source));
-    Box::pin(lists::view(cx, catalog, Kind::Tools, source.as_slice(), Keep::All)).await;
-    known_params(target).unwrap_or_default()
-}
-
-/// A session backend doesn't know these headers, so it falls to us to hold them against the body.
-fn check_params<H: Host>(
-    cx: &Context<'_, H>,
-    request: &Request<'_>,
-    target: &Target<'_>,
-) -> Result<(), Error> {
-    let arguments = request.params.get("arguments").unwrap_or("{}");
-    let differs =
-        |param: &Param| !param.matches(arguments, client::header(cx.host, &param.header).as_deref());
-    match known_params(target).unwrap_or_default().into_iter().find(differs) {
-        Some(param) => Err(Fault::HeaderMismatch
-            .because(format!("the header {} does not match the arguments", param.header))),
-        None => Ok(()),
-    }
 }

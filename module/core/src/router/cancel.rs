@@ -29,6 +29,18 @@ fn marks<H: Host>(cx: &Context<'_, H>, request_id: &str) -> Option<[Key; 2]> {
     )
 }
 
+/// An error if the client has cancelled the current request.
+pub(super) fn check<H: Host>(cx: &Context<'_, H>) -> Result<(), Error> {
+    let Some([_, cancelled]) = cx.reply.id.and_then(|id| marks(cx, id)) else { return Ok(()) };
+    // Some clients use an id again: an earlier request's mark is not this one's.
+    match cx.host.table(|table| table.get::<Millis>(cancelled, None)) {
+        Some(at) if at >= cx.started && !cx.reply.has_ended() => {
+            Err(Fault::Cancelled.because("the client cancelled the request"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Runs beside a call: keeps its stream alive, and ends with an error if it is cancelled.
 pub(super) async fn watch<H: Host>(cx: &Context<'_, H>, source: &Source) -> Result<(), Error> {
     wait::sleep(cx.host, FIRST_LOOK).await;
@@ -36,16 +48,10 @@ pub(super) async fn watch<H: Host>(cx: &Context<'_, H>, source: &Source) -> Resu
     let terms = cx.account.terms(Class::Cache, MARK_LIFETIME);
     let mut alone_since = None;
     loop {
-        let cancelled_at = marks.and_then(|[running, cancelled]| {
-            cx.host.table(|table| {
-                table.put(running, &source.location, terms);
-                table.get::<Millis>(cancelled, None)
-            })
-        });
-        // Some clients use an id again: an earlier request's mark is not this one's.
-        if cancelled_at.is_some_and(|at| at >= cx.started) && !cx.reply.has_ended() {
-            return Err(Fault::Cancelled.because("the client cancelled the request"));
+        if let Some([running, _]) = marks {
+            cx.host.table(|table| table.put(running, &source.location, terms));
         }
+        check(cx)?;
         if cx.host.client_left() && cx.host.now() > *alone_since.get_or_insert(cx.host.now()) + MAX_TIME_ALONE
         {
             return Err(Fault::Cancelled.because("the client left, and the call did not end"));

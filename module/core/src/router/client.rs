@@ -56,8 +56,9 @@ impl<'a> Caller<'a> {
         })?;
         match headers.repeated {
             Some(name) => {
-                Err(Fault::InvalidRequest
-                    .because(format!("the header {} is given twice", name.escape_ascii())))
+                let is_mirror = matches!(name, b"mcp-method" | b"mcp-name");
+                let fault = if is_mirror { Fault::HeaderMismatch } else { Fault::InvalidRequest };
+                Err(fault.because(format!("the header {} is given twice", name.escape_ascii())))
             }
             None => Ok(user),
         }

@@ -22,6 +22,7 @@ fn elicits_urls<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) -> bool {
         None => request.meta.get(meta::CAPABILITIES).filter(|_| request.method != "completion/complete"),
     };
     declared.and_then(|declared| Object::parse(declared)?.object("elicitation")?.get("url")).is_some()
+        && !has_declined(request)
 }
 
 /// Answers a request whose backend the user has not connected yet.
@@ -93,18 +94,13 @@ fn input_required<'a>(request: &Request<'_>, links: impl IntoIterator<Item = (&'
     result
 }
 
-/// Ends a retry whose user has said no, which would otherwise be asked again and again.
-pub(super) fn check_reply(request: &Request<'_>) -> Result<(), Error> {
-    let Some(responses) = request.params.object("inputResponses") else { return Ok(()) };
+/// Whether this is a retry whose user has said no, and must not be asked again and again.
+fn has_declined(request: &Request<'_>) -> bool {
     let is_accepted = |response| {
         Object::parse(response).and_then(|response| response.text("action")).as_deref() == Some("accept")
     };
-    if responses.iter().any(|(key, response)| key.starts_with(OUR_KEYS) && !is_accepted(response)) {
-        return Err(
-            Fault::Consent(None).because("the request was not run: the user declined to open its link")
-        );
-    }
-    Ok(())
+    let responses = request.params.object("inputResponses").unwrap_or_default();
+    responses.iter().any(|(key, response)| key.starts_with(OUR_KEYS) && !is_accepted(response))
 }
 
 /// `inputResponses` as the backend should see them, if any are left.

@@ -27,10 +27,10 @@ pub(super) fn allowed_methods(settings: &Settings) -> &'static str {
 pub(super) async fn initialize<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) -> Result<(), Error> {
     let asked = request.params.text("protocolVersion").and_then(|name| Version::parse(&*name));
     let version = asked.unwrap_or(Version::LAST_WITH_SESSIONS).min(Version::LAST_WITH_SESSIONS);
-    let declared = request.params.object("capabilities").filter(|declared| declared.len() > 0);
+    let declared = request.params.get("capabilities").filter(|json| json.starts_with('{') && *json != "{}");
     let profile = Profile {
         version: Some(version),
-        capabilities: declared.map(|declared| declared.with(&[("tasks", None)])),
+        capabilities: declared.map(|declared| protocol::without_tasks(declared).into()),
         client_info: request.params.object("clientInfo").and_then(|info| client_info(&info)),
         ..Profile::default()
     };

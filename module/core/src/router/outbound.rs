@@ -10,13 +10,11 @@ use super::{client, consent};
 use crate::catalog::listing::Kind;
 use crate::headers::{self, Headers};
 use crate::host::Host;
-use crate::json::{Object, Writer};
+use crate::json::Writer;
 use crate::protocol::mirror::{self, Param};
 use crate::protocol::request::Request;
 use crate::protocol::{self, Era, IMPLEMENTATION, Severity, Version, id, meta};
 use crate::session::{Link, Post};
-
-const TASKS_EXTENSION: &str = "io.modelcontextprotocol/tasks";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Subject {
@@ -106,7 +104,7 @@ fn write_meta<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, link: &Link, mu
     let both_stateless = (cx.era, link.era) == (Era::Stateless, Era::Stateless);
     for (key, value) in call.request.meta.iter() {
         match (key, &call.own_id) {
-            (meta::CAPABILITIES, _) if both_stateless => writer.member(key, &without_tasks(value)),
+            (meta::CAPABILITIES, _) if both_stateless => writer.member(key, &protocol::without_tasks(value)),
             (meta::VERSION | meta::CAPABILITIES | meta::CLIENT_INFO | meta::LOG_LEVEL, _)
                 if !both_stateless => {}
             (meta::PROGRESS_TOKEN, Some(id)) if link.era == Era::Session => writer.member(key, id),
@@ -123,15 +121,6 @@ fn write_meta<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, link: &Link, mu
         writer.text(meta::LOG_LEVEL, profile.log_level.unwrap_or(Severity::Debug).name());
     }
     writer.close();
-}
-
-fn without_tasks(capabilities: &str) -> Cow<'_, str> {
-    let stripped = || {
-        let declared = Object::parse(capabilities)?;
-        let extensions = declared.object("extensions")?.with(&[(TASKS_EXTENSION, None)]);
-        Some(declared.with(&[("extensions", Some(&extensions))]))
-    };
-    capabilities.contains("tasks").then(stripped).flatten().map_or(capabilities.into(), Cow::Owned)
 }
 
 fn headers<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, link: &Link, arguments: &str) -> Headers {

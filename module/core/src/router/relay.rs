@@ -4,7 +4,7 @@ use super::adapt::Adapter;
 use super::context::Context;
 use super::outbound::{Call, Subject};
 use super::{consent, lists, questions};
-use crate::host::{Host, LogLevel};
+use crate::host::Host;
 use crate::json::{self, Object};
 use crate::protocol::error::{code, status_of};
 use crate::protocol::reader::{Field, Reader};
@@ -101,7 +101,7 @@ pub(super) fn error<H: Host>(
 ) -> Result<(), Error> {
     let source = call.target.source;
     cx.host.log(
-        LogLevel::Warn,
+        Outcome::BackendError.log_level(),
         format_args!(
             "backend {} answered {} with error {}",
             source.location, call.request.method, error.code

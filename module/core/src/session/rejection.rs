@@ -68,6 +68,7 @@ impl Rejection {
             "terminated",
             "missing",
             "required",
+            "no session",
             "no transport",
             "could not find",
         ];
