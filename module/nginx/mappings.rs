@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::task::Poll;
 
 use mcp_router_core::catalog::{Catalog, mapping};
 use mcp_router_core::config::Backends;
@@ -40,7 +40,7 @@ impl Mapping {
     ) -> (Self, Result<(), String>) {
         let mapping = Self { router, backends, path, seen: RefCell::default() };
         let revision = mapping.revision();
-        let loaded = finish(mapping.read()).map(|catalog| {
+        let loaded = wait::finish(mapping.read()).map(|catalog| {
             mapping.router.set_catalog(catalog);
             mapping.seen.replace(revision);
         });
@@ -82,20 +82,6 @@ impl Mapping {
     }
 }
 
-fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
-    future.poll(&mut Context::from_waker(Waker::noop()))
-}
-
-/// Runs a future that is pending only to give up its turn.
-fn finish<T>(future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
-    loop {
-        if let Poll::Ready(output) = poll(future.as_mut()) {
-            return output;
-        }
-    }
-}
-
 struct Watcher {
     server: Server,
     timer: Event,
@@ -123,7 +109,7 @@ pub(crate) fn watch(conf: &'static MainConf) {
     };
     let watcher: &'static Watcher = Box::leak(Box::new(watcher));
     // A worker that replaces a dead one starts from the master's copy, which can be old.
-    finish(watcher.check_all());
+    wait::finish(watcher.check_all());
     watcher.timer.bind(tick, std::ptr::from_ref(watcher).cast());
     watcher.timer.schedule(ffi::now() + INTERVAL, true);
 }
@@ -132,7 +118,7 @@ unsafe extern "C" fn tick(event: *mut ngx_event_t) {
     // SAFETY: `watch` bound the event to a watcher that is never freed.
     let watcher: &'static Watcher = unsafe { &*(*event).data.cast() };
     let mut round = watcher.round.take().unwrap_or_else(|| Box::pin(watcher.check_all()));
-    if guard(Poll::Ready(()), || poll(round.as_mut())).is_pending() {
+    if guard(Poll::Ready(()), || wait::poll_once(round.as_mut())).is_pending() {
         watcher.round.replace(Some(round));
         watcher.timer.post_next();
     } else {

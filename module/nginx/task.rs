@@ -11,10 +11,10 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::pin::Pin;
 use std::ptr;
-use std::task::{Context, Poll, Waker};
+use std::task::Poll;
 
 use mcp_router_core::host::Millis;
-use mcp_router_core::{Caller, Visit};
+use mcp_router_core::{Caller, Visit, wait};
 use nginx_sys::*;
 use ngx::http::HttpModule;
 
@@ -129,7 +129,7 @@ impl Task {
             log.action = ptr::null_mut();
         }
         let polled = guard(Poll::Ready(false), || {
-            let polled = future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+            let polled = wait::poll_once(future.as_mut());
             self.future.set(polled.is_pending().then_some(future));
             polled.map(|()| true)
         });

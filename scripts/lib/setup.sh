@@ -30,6 +30,13 @@ need_packages() {
     quietly "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+need_cargo_tool() {
+    export PATH=$PATH:$target/tools/bin
+    command -v "$1" >/dev/null && return
+    say "Installing $1 into $target/tools"
+    cargo install --quiet --locked --debug --root "$target/tools" "$1@$2"
+}
+
 # Sets NGINX_BINARY and NGINX_BUILD_DIR for one of:
 #   installed             The system's nginx
 #   debian-12, debian-13  That release's nginx, unpacked under target/

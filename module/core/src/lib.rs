@@ -8,8 +8,8 @@
 pub mod catalog;
 pub mod config;
 mod egress;
-#[cfg(test)]
-mod fake;
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
 pub mod headers;
 pub mod host;
 pub mod json;

@@ -168,7 +168,7 @@ impl<'a> Cursor<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fake::finish;
+    use crate::wait::finish;
 
     const FILE: &str = r#"{
   "required_scopes": null,
