@@ -135,16 +135,6 @@ impl Nginx {
         eventually("a new worker", async || self.started_workers().len() > started.len()).await;
     }
 
-    /// The most memory that any worker has had resident, in bytes.
-    pub fn peak_memory(&self) -> usize {
-        let peak = |pid| {
-            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-            let kilobytes = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-            Some(kilobytes.parse::<usize>().ok()? * 1024)
-        };
-        self.workers().into_iter().filter_map(peak).max().expect("a live worker")
-    }
-
     /// The error log so far, from level `info` up.
     pub fn log(&self) -> String {
         self.read("error.log")

@@ -17,6 +17,11 @@ impl Nginx {
         self.workers().into_iter().map(|pid| status_bytes(pid, "RssAnon:")).sum()
     }
 
+    /// The most bytes that any worker has had resident.
+    pub fn peak_memory(&self) -> usize {
+        self.workers().into_iter().map(|pid| status_bytes(pid, "VmHWM:")).max().expect("a worker")
+    }
+
     /// Lets each worker grow by `bytes` at most. Past that its allocations fail, and so does the test.
     pub fn cap_memory(&self, bytes: usize) {
         for pid in self.workers().into_iter().filter(|_| self.memory_is_measurable()) {
