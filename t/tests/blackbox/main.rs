@@ -7,6 +7,7 @@ mod configuration;
 mod connections;
 mod credentials;
 mod failed_calls;
+mod faults;
 mod forwarded_headers;
 mod handshake;
 mod isolation;

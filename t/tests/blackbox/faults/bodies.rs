@@ -1,0 +1,207 @@
+//! Bodies as real clients send them, and mappings as people save them.
+
+use std::io;
+
+use futures_util::stream;
+use mcp_router_tests::{Client, Gateway, Mapping, Registry, Site, in_time, line};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::{OLD_HTTP2_SPELLING, echoing, http2, idle_descriptors, until_descriptors_are_back};
+
+fn call(arguments: &Value) -> Value {
+    json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "echo", "arguments": arguments}})
+}
+
+/// Around the sizes at which nginx uses the header's buffer, one buffer, two, and a temporary file.
+async fn assert_every_size_and_framing_works(client: &Client) {
+    for size in [0, 500, 1100, 8100, 16_300, 20_000, 70_000, 300_000] {
+        let arguments = json!({"text": "é".repeat(size / 2)});
+        let (body, expected) = (call(&arguments).to_string().into_bytes(), arguments.to_string());
+        let pieces: Vec<io::Result<_>> = body.chunks(7 + size / 9).map(|piece| Ok(piece.to_vec())).collect();
+
+        for body in [reqwest::Body::wrap_stream(stream::iter(pieces)), body.into()] {
+            assert!(client.post(body).await.text() == expected, "{size} bytes changed");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_body_can_be_chunked_and_spill_to_a_file() {
+    let backend = echoing();
+    let gateway = Site::over(&backend).start().await;
+    gateway.expect_log(line::SPILLED_BODY);
+
+    assert_every_size_and_framing_works(&gateway.session("alice").await).await;
+}
+
+#[tokio::test]
+async fn a_body_can_come_over_http2_with_or_without_a_length() {
+    let backend = echoing();
+    let gateway = Site::over(&backend).configure(http2).start().await;
+    gateway.expect_log(line::SPILLED_BODY);
+    gateway.allow_log(OLD_HTTP2_SPELLING);
+
+    assert_every_size_and_framing_works(&gateway.client("alice").over_http2().connect().await).await;
+}
+
+#[tokio::test]
+async fn a_body_is_read_however_nginx_is_told_to_buffer_it() {
+    let backend = echoing();
+    for directives in [
+        "client_body_in_file_only clean;",
+        "client_body_in_single_buffer on; client_body_buffer_size 1m;",
+        "proxy_request_buffering off; sendfile on;",
+    ] {
+        let gateway = Site::over(&backend).http(directives).start().await;
+        gateway.allow_log(line::SPILLED_BODY);
+
+        assert_every_size_and_framing_works(&gateway.session("alice").await).await;
+    }
+}
+
+#[tokio::test]
+async fn a_body_can_be_pretty_printed_and_start_with_a_byte_order_mark() {
+    let backend = echoing();
+    let gateway = Site::over(&backend).start().await;
+    let alice = gateway.session("alice").await;
+    let pretty = format!("{:#}\n", call(&json!({"list": [1, 2]})));
+
+    for body in
+        [pretty.replace('\n', "\r\n"), pretty.replace("  ", "\t"), format!("\u{feff}{pretty}"), pretty]
+    {
+        assert_eq!(alice.post(body).await.text(), r#"{"list":[1,2]}"#);
+    }
+}
+
+/// A connection on which a test writes HTTP itself, in one of alice's sessions.
+struct Wire {
+    socket: TcpStream,
+    session: String,
+}
+
+impl Wire {
+    async fn open(gateway: &Gateway) -> Self {
+        let session = gateway.session("alice").await.session_id().to_owned();
+        let socket = TcpStream::connect(gateway.address()).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        Self { socket, session }
+    }
+
+    fn head(&self, version: &str, headers: &str) -> String {
+        let (token, session) = (Registry::token("alice"), &self.session);
+        format!(
+            "POST /virtual/dev/mcp HTTP/{version}\r\nHost: gateway\r\nAuthorization: Bearer {token}\r\n\
+            Mcp-Session-Id: {session}\r\n{headers}\r\n\r\n"
+        )
+    }
+
+    async fn write(&mut self, bytes: impl AsRef<[u8]>) {
+        self.socket.write_all(bytes.as_ref()).await.unwrap();
+    }
+
+    async fn read_until(&mut self, end: &str) -> String {
+        let mut bytes = Vec::new();
+        while !bytes.ends_with(end.as_bytes()) {
+            let byte = in_time(end, self.socket.read_u8()).await;
+            bytes.push(byte.unwrap_or_else(|_| panic!("no {end} in {}", bytes.escape_ascii())));
+        }
+        String::from_utf8(bytes).unwrap()
+    }
+
+    async fn assert_answer(&mut self, marker: &str) {
+        let response = self.read_until(marker).await;
+        assert_eq!(response.matches("HTTP/1.1 ").count(), 1, "{response}");
+        assert!(response.contains("HTTP/1.1 200 ") && response.contains(r#""result""#), "{response}");
+    }
+}
+
+#[tokio::test]
+async fn one_connection_carries_continued_trickled_pipelined_and_old_requests() {
+    let backend = echoing();
+    let gateway = Site::over(&backend).start().await;
+    let mut wire = Wire::open(&gateway).await;
+    let body = |marker: &str| call(&json!({"marker": marker})).to_string();
+    let sized = |marker| format!("Content-Length: {}", body(marker).len());
+
+    wire.write(wire.head("1.1", &format!("Expect: 100-continue\r\n{}", sized("continued")))).await;
+    assert_eq!(wire.read_until("\r\n\r\n").await, "HTTP/1.1 100 Continue\r\n\r\n");
+    wire.write(body("continued")).await;
+    wire.assert_answer("continued").await;
+
+    wire.write(wire.head("1.1", "Transfer-Encoding: chunked")).await;
+    for letter in body("trickled").chars() {
+        wire.write(format!("1;extension\r\n{letter}\r\n")).await;
+    }
+    wire.write("0\r\nTrailer: 1\r\n\r\n").await;
+    wire.assert_answer("trickled").await;
+
+    let requests = [("1.1", "first"), ("1.1", "second"), ("1.0", "old")];
+    wire.write(requests.map(|(version, marker)| wire.head(version, &sized(marker)) + &body(marker)).concat())
+        .await;
+    for (_, marker) in requests {
+        wire.assert_answer(marker).await;
+    }
+    assert_eq!(backend.count("tools/call"), 5);
+}
+
+#[tokio::test]
+async fn a_body_that_never_ends_properly_runs_nothing_and_leaves_nothing() {
+    let backend = echoing();
+    let gateway = Site::over(&backend).http("mcp_keepalive_timeout 0; lingering_close off;").start().await;
+    gateway.allow_log(line::SPILLED_BODY);
+    gateway.expect_log("client sent invalid chunked body");
+    gateway.expect_log("client intended to send too large chunked body");
+    let idle = idle_descriptors(&gateway).await;
+    let (whole, chunked) = (call(&json!({})).to_string(), "Transfer-Encoding: chunked");
+    let chunk = format!("{:x}\r\n{whole}\r\n", whole.len());
+
+    for (headers, body) in [
+        ("Content-Length: 1000", whole.clone()),
+        ("Content-Length: 100000", format!("{whole}{}", " ".repeat(50_000))),
+        (chunked, chunk.clone()),
+        (chunked, format!("{chunk}not a size\r\n")),
+        (chunked, format!("{chunk}ffffff\r\n ")),
+    ] {
+        let mut wire = Wire::open(&gateway).await;
+        wire.write(wire.head("1.1", headers) + &body).await;
+        wire.socket.shutdown().await.unwrap();
+        _ = in_time("nginx to close", wire.socket.read_to_end(&mut Vec::new())).await;
+    }
+
+    until_descriptors_are_back(&gateway, idle, "the clients left").await;
+    assert_eq!(backend.accepted_connections(), 0);
+}
+
+#[tokio::test]
+async fn a_mapping_as_editors_save_it_works_or_its_fault_is_named() {
+    let text = Mapping::new().tool("café", "/main", "echo").to_string();
+    let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let files: [(&str, Vec<u8>, Option<&str>); 7] = [
+        ("windows", format!("\u{feff}{}\r\n", text.replace('\n', "\r\n")).into(), None),
+        ("ascii", text.replace('é', r"\u00e9").replace('/', r"\/").into(), None),
+        ("utf16", utf16, Some("UTF-")),
+        ("latin1", text.chars().map(|letter| letter as u8).collect(), Some("UTF-8*line")),
+        ("comment", format!("// mine\n{text}").into(), Some("line 1")),
+        ("comma", text.replace("\n  ]", ",\n  ]").into(), Some("line")),
+        ("halved", text.as_bytes()[..text.len() / 2].into(), Some("line")),
+    ];
+    let backend = echoing();
+    let site = files.iter().fold(Site::over(&backend), |site, (id, file, _)| {
+        site.virtual_server(id, None).configure(|config| config.file(&Mapping::path(id), file.clone()))
+    });
+    let gateway = site.start().await;
+    gateway.expect_log(line::FAULT);
+
+    for (id, _, cause) in files {
+        let response = gateway.client("alice").at(gateway.endpoint(id)).stateless().run("café").await;
+        match cause {
+            None => assert_eq!(response.text(), "{}"),
+            Some(cause) => {
+                response.assert_refused(500);
+                gateway.expect_log(&format!("{id}.json*{cause}"));
+            }
+        }
+    }
+}
