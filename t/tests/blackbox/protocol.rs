@@ -44,6 +44,7 @@ mod default_scopes;
 mod delete;
 mod errors;
 mod get_stream;
+mod large_messages;
 mod listen;
 mod logging;
 mod mirrored_headers;
@@ -55,6 +56,7 @@ mod resumption;
 mod round_trips;
 mod router;
 mod sdk;
+mod stream_upkeep;
 mod versions;
 
 use serde_json::{Value, json};

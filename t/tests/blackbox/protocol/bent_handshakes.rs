@@ -139,3 +139,42 @@ async fn a_backend_may_ping_before_it_lists() {
 
     assert_eq!(router.client(Session).await.tool_names().await, ["a_x"]);
 }
+
+#[tokio::test]
+async fn a_redirect_is_named_and_not_followed() {
+    let peer = Peer::new("a", Session);
+    let elsewhere = format!("{}/", peer.url());
+    let router = Router::over(&[&peer]).await;
+    router.expect_log("[error]*mcp_router:*/_a*307");
+    let caller = router.client(Session).await;
+    caller.tool_names().await;
+    peer.intercept(move |_| Some(Reply::status(307).header("Location", &elsewhere)));
+
+    let response = caller.run("a_whoami").await;
+
+    assert!(response.assert_error(200, -32603).contains("307"));
+    assert_eq!((response.header("Location"), peer.count("tools/call")), (None, 1));
+}
+
+#[tokio::test]
+async fn a_backend_may_lack_a_list_that_its_capabilities_promise() {
+    let (a, b) = (Peer::new("a", Session), Peer::new("b", Stateless));
+    for (peer, status) in [(&a, 200), (&b, 404)] {
+        peer.intercept_method("resources/templates/list", move |request| {
+            request.error(status, -32601, "Method not found")
+        });
+    }
+    let router = Router::over(&[&a, &b]).await;
+    let caller = router.client(Session).await;
+
+    let result = caller.request("resources/templates/list", json!({})).await.result();
+
+    assert!(
+        result["resourceTemplates"] == json!([]) && result["_meta"]["mcp-router/unavailable"].is_null(),
+        "{result}"
+    );
+    assert_eq!(
+        caller.request("resources/read", json!({"uri": "note://b/readme"})).await.listed("contents", "text"),
+        ["b"]
+    );
+}

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Era::{self, Session, Stateless};
 use super::router::site;
-use super::{Peer, Router, tool};
+use super::{Peer, Router, reserved, tool};
 
 in_each_era!(every_cacheable_result_has_hints, every_other_result_has_a_type);
 
@@ -29,6 +29,10 @@ async fn every_cacheable_result_has_hints(backend: Era) {
         let result = caller.request(method, params).await.result();
         let (ttl, scope) = hints(&result);
         assert_eq!((&result["resultType"], scope), (&json!("complete"), "private"), "{method}");
+        assert!(
+            method == "resources/read" || result["_meta"][reserved("serverInfo")].is_object(),
+            "{result}"
+        );
         // A session backend promises nothing.
         assert_eq!(ttl == 0, backend == Session, "{method}: {result}");
     }

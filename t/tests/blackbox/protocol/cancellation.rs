@@ -13,6 +13,8 @@ in_each_era!(
     a_session_client_that_leaves_cancels_nothing,
     a_cancellation_stays_within_its_session,
     leaving_before_the_backend_has_answered_cancels,
+    a_cancelled_call_ends_without_a_result,
+    a_cancellation_before_the_backend_has_answered_cancels,
 );
 
 async fn cancel(client: &Client, id: Value) -> Response {
@@ -50,6 +52,9 @@ async fn only_the_cancelled_call_stops(client: Era, backend: Era) {
 
     wait_until_cancelled(&peer, backend, &call).await;
     assert!(!is_cancelled(&peer, backend, &other));
+    if (client, backend) == (Session, Session) {
+        assert_eq!(peer.last("notifications/cancelled").json()["params"]["reason"], "bored");
+    }
     other.finish("done");
     assert_eq!(other_stream.finish().await.text(), "done");
 }
@@ -98,7 +103,6 @@ async fn a_cancellation_may_arrive_at_another_node() {
     cancel(&caller.at(other_node.endpoint("dev")), json!(7)).await;
 
     wait_until_cancelled(&b, Session, &call).await;
-    assert_eq!(b.last("notifications/cancelled").json()["params"]["reason"], "bored");
 }
 
 async fn a_session_client_that_leaves_cancels_nothing(backend: Era) {
@@ -155,15 +159,40 @@ async fn leaving_before_the_backend_has_answered_cancels(backend: Era) {
     eventually("the backend's connection to close", async || call.was_abandoned()).await;
 }
 
-#[tokio::test]
-async fn a_cancelled_call_over_a_stateless_backend_ends_its_stream() {
-    let peer = Peer::new("a", Stateless);
+/// A backend owes no answer to a cancelled call, so the log must stay clean.
+async fn a_cancelled_call_ends_without_a_result(backend: Era) {
+    let peer = Peer::new("a", backend);
     let router = Router::over(&[&peer]).await;
     let caller = router.client(Session).await;
-    let (stream, _call) = peer.start_call(&caller).await;
+    let (stream, call) = peer.start_call(&caller).await;
 
     cancel(&caller, json!(7)).await;
+    wait_until_cancelled(&peer, backend, &call).await;
+    call.end();
 
     let response = stream.finish().await;
     assert!(!response.aborted && !response.body_text().contains("result"), "{response:?}");
+}
+
+async fn a_cancellation_before_the_backend_has_answered_cancels(backend: Era) {
+    let peer = Peer::new("a", backend);
+    let stopped = Gate::new();
+    let gate = stopped.clone();
+    peer.intercept_method("tools/call", move |request| request.text_result("late").after(&gate));
+    let router = Router::over(&[&peer]).await;
+    let caller = router.client(Session).await;
+    let message = caller.message("tools/call", json!({"name": "a_whoami"}));
+
+    let (response, ()) = tokio::join!(caller.send(&message), async {
+        peer.wait_for("tools/call", 1).await;
+        cancel(&caller, message["id"].clone()).await;
+        eventually("the backend to hear of the cancellation", async || match backend {
+            Session => peer.count("notifications/cancelled") == 1,
+            Stateless => peer.last("tools/call").was_abandoned(),
+        })
+        .await;
+        stopped.open();
+    });
+
+    assert!(response.status < 300 && !response.aborted, "{response:?}");
 }

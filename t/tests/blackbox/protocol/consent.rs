@@ -7,6 +7,8 @@ use super::Era::{self, Session, Stateless};
 use super::Peer;
 use super::router::site;
 
+const REFUSAL: &str = "[warn]*mcp_router:";
+
 in_each_era!(
     a_session_client_gets_the_error_that_carries_a_link,
     a_stateless_client_is_asked_for_input_until_it_has_connected,
@@ -14,7 +16,10 @@ in_each_era!(
 );
 
 async fn gateway(peer: &Peer) -> Gateway {
-    site(&[peer]).location(Location::new("/a", &peer.url()).egress(Egress::OAuth)).start().await
+    let gateway =
+        site(&[peer]).location(Location::new("/a", &peer.url()).egress(Egress::OAuth)).start().await;
+    gateway.allow_log(REFUSAL);
+    gateway
 }
 
 fn url_capability() -> Value {
@@ -31,6 +36,7 @@ async fn a_session_client_gets_the_error_that_carries_a_link(backend: Era) {
     let peer = Peer::new("a", backend);
     let gateway = gateway(&peer).await;
     let other_node = gateway.another_node().await;
+    other_node.allow_log(REFUSAL);
     let caller = gateway.client("alice").with_capabilities(url_capability()).connect().await;
 
     for node in [&gateway, &other_node] {
@@ -90,6 +96,7 @@ async fn a_user_who_declines_is_not_asked_in_a_loop() {
         assert_eq!(response.result()["resultType"], "complete");
         assert!(response.tool_error().contains(Egress::CONNECT_URL));
     }
+    assert!(peer.requests().is_empty());
 }
 
 async fn a_client_without_url_elicitation_gets_the_link_as_text(client: Era) {

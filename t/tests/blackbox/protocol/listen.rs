@@ -64,7 +64,9 @@ async fn only_what_was_asked_for_arrives(backend: Era) {
     peer.announce(TOOLS_CHANGED, json!({}));
     peer.announce(UPDATED, json!({"uri": "note://a/readme"}));
     peer.announce("notifications/message", json!({"level": "error", "data": "a line"}));
-    peer.listeners()[0].ask(&json!(1), "ping", json!({}));
+    if backend == Session {
+        peer.listeners()[0].ask(&json!(1), "ping", json!({}));
+    }
     peer.announce(PROMPTS_CHANGED, json!({}));
 
     assert_eq!(honoured, json!({"promptsListChanged": true}));

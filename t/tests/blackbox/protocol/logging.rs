@@ -125,3 +125,21 @@ async fn logs_are_relayed_even_where_logging_is_not_offered() {
         assert_eq!(logged_levels(&stream.finish().await), ["info"]);
     }
 }
+
+#[tokio::test]
+async fn a_renewed_backend_session_gets_the_level_again() {
+    let peer = Peer::new("a", Session);
+    let router = Router::over(&[&peer]).await;
+    router.allow_log("mcp_router:*session");
+    let caller = router.client(Session).await;
+    caller.run("a_whoami").await.text();
+    caller.request("logging/setLevel", json!({"level": "error"})).await.result();
+
+    peer.intercept(|request| {
+        (request.session() == Some("a-1")).then(|| request.error(404, -32001, "Session not found"))
+    });
+    caller.run("a_whoami").await.text();
+
+    assert_eq!(peer.last("logging/setLevel").session(), Some("a-2"));
+    assert_eq!(level_at(&peer, Session), "error");
+}

@@ -64,7 +64,7 @@ async fn headers_that_differ_from_the_body_reach_no_backend(backend: Era) {
     assert_eq!(right.with_header("Mcp-Name", &encoded("a_whoami")).post(body).await.text(), "a");
 }
 
-/// Over a session backend nobody else would check them, and a proxy in front may have acted on them.
+/// A proxy in front may have acted on them.
 async fn parameters_are_checked_against_the_arguments(backend: Era) {
     let peer = Peer::new("a", backend);
     peer.answer("tools/list", query_tool());
@@ -183,4 +183,26 @@ async fn a_session_clients_own_mirrored_headers_count_for_nothing() {
     assert_eq!(call.header_values("Mcp-Name"), ["query"]);
     assert_eq!(call.header_values("Mcp-Param-Region"), ["north"]);
     assert_eq!(call.header("Mcp-Param-Limit"), None);
+}
+
+#[tokio::test]
+async fn a_new_annotation_is_learnt_from_the_backends_refusal() {
+    let peer = Peer::new("a", Stateless);
+    peer.answer("tools/list", json!({"tools": [tool("query")]}));
+    let router = Router::over(&[&peer]).await;
+    let caller = router.client(Session).await;
+    let query = async || caller.call("a_query", json!({"region": "north"})).await;
+    query().await.text();
+
+    peer.intercept(|request| match request.rpc_method().as_str() {
+        "tools/list" => Some(request.result(query_tool())),
+        "tools/call" if request.header("Mcp-Param-Region").is_none() => {
+            Some(request.error(400, -32020, "Header mismatch"))
+        }
+        _ => None,
+    });
+
+    // A session client knows nothing of these headers, so it can't mend this itself.
+    assert_eq!(query().await.status, 200);
+    assert_eq!(query().await.text(), "a");
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{StreamExt, future, stream};
 use mcp_router_tests::{Client, Mock, Reply, Request, Stream, eventually};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -296,7 +296,9 @@ pub(super) struct Live {
 impl Live {
     fn open(request: &Request, era: Era) -> (Self, Reply) {
         let (pieces, mut receiver) = mpsc::unbounded_channel();
-        let body = stream::poll_fn(move |context| receiver.poll_recv(context).map(Option::flatten));
+        // A stream that the test has let go of stays open, like a call that is still running.
+        let sent = stream::poll_fn(move |context| receiver.poll_recv(context)).chain(stream::pending());
+        let body = sent.scan((), |(), piece| future::ready(piece));
         (Self { request: request.clone(), era, pieces }, Reply::events().chunks(body))
     }
 

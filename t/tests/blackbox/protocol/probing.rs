@@ -1,6 +1,6 @@
 //! Finding out which era a backend speaks.
 
-use mcp_router_tests::{Reply, Request, eventually};
+use mcp_router_tests::{Backend, Reply, Request, Site, eventually};
 use serde_json::json;
 
 use super::Era::{self, Session, Stateless};
@@ -151,4 +151,18 @@ async fn a_backend_that_was_down_at_first_is_probed_once_it_is_up() {
 
     eventually("the backend's tools", async || !caller.tool_names().await.is_empty()).await;
     assert_eq!(caller.run("a_whoami").await.text(), "a");
+}
+
+#[tokio::test]
+async fn a_backend_without_session_ids_is_still_of_the_session_era() {
+    let backend = Backend::stateless("a");
+    let gateway = Site::over(&backend).start().await;
+    let caller = gateway.client("alice").stateless();
+
+    for _ in 0..3 {
+        assert_eq!(caller.run("whoami").await.text(), "a");
+    }
+
+    assert_eq!(era_of(&backend.last("tools/call")), Session);
+    assert_eq!((backend.count("server/discover"), backend.count("initialize")), (1, 1));
 }

@@ -248,3 +248,26 @@ async fn the_router_answers_for_a_client_that_takes_no_stream() {
 
     assert_eq!(response.text(), "done");
 }
+
+#[tokio::test]
+async fn a_backends_long_session_id_neither_shows_in_a_question_nor_blocks_the_answer() {
+    let session = "backend-session-".repeat(90);
+    let peer = Peer::new("a", Session);
+    let given = session.clone();
+    peer.intercept_method("initialize", move |request| {
+        request.initialized().header("Mcp-Session-Id", &given)
+    });
+    let router = Router::over(&[&peer]).await;
+    let caller = router.client_with(Session, capabilities()).await;
+    let (mut stream, call) = peer.start_call(&caller).await;
+    let id = json!("\"é\n.:/");
+
+    call.ask(&id, "roots/list", json!({}));
+    let question = stream.next_message().await;
+    let response = reply(&caller, &question, json!({"roots": []})).await;
+
+    assert!(!question.to_string().contains("backend-session"), "{question}");
+    assert_eq!(response.status, 202, "{response:?}");
+    let answer = peer.wait_for_answer().await;
+    assert_eq!((&answer.json()["id"], answer.session()), (&id, Some(session.as_str())));
+}

@@ -78,6 +78,7 @@ async fn a_session_backends_url_elicitation_reaches_a_stateless_client_in_its_ow
         Reply::json(200, json!({"jsonrpc": "2.0", "id": request.json()["id"], "error": error}))
     });
     let router = Router::over(&[&peer]).await;
+    router.allow_refusals();
 
     let able = router.client_with(Stateless, json!({"elicitation": {"url": {}}})).await;
     let result = able.run("a_whoami").await.result();
@@ -94,4 +95,15 @@ async fn a_session_backends_url_elicitation_reaches_a_stateless_client_in_its_ow
     let retry = json!({"name": "a_whoami", "inputResponses": {key: {"action": "accept"}}});
     assert_eq!(able.request("tools/call", retry).await.text(), "a");
     assert!(!peer.last("tools/call").contains("inputResponses"));
+}
+
+#[tokio::test]
+async fn a_missing_capability_is_an_ordinary_error_to_a_session_client() {
+    let peer = Peer::new("a", Stateless);
+    peer.intercept_method("tools/call", |request| request.error(400, -32021, "This tool needs elicitation"));
+    let router = Router::over(&[&peer]).await;
+
+    let response = router.client_with(Session, json!({"elicitation": {}})).await.run("a_whoami").await;
+
+    assert!(response.assert_refused(200).contains("elicitation"));
 }

@@ -5,10 +5,12 @@ mod server;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use mcp_router_tests::{Backend, Nginx, in_time, repository};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::Era::{self, Session};
 use super::STATELESS_VERSION;
@@ -16,6 +18,9 @@ use super::router::importing;
 
 const LABELS: [&str; 3] = ["both", "session", "stateless"];
 const TOOLS: [&str; 7] = ["add", "announce", "ask", "await_cancel", "echo", "hang", "whoami"];
+
+/// Longer than the rig's: loading an SDK takes seconds of CPU, and many tours may start at once.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
 enum Sdk {
@@ -51,6 +56,8 @@ async fn tour(client: Sdk, era: Era, server: Sdk) {
     let servers = Servers::start(server).await;
     let backends = LABELS.map(|label| (label, servers.url(label)));
     let nginx = Nginx::start(importing(&backends, "mcp_user tourist;").workers(2)).await;
+    // After a list change the TypeScript client omits mirrored arguments, until a refusal makes it list again.
+    nginx.allow_log("[warn]*mcp_router:*mcp-param-text");
     let (url, prefixes) = (nginx.url("/mcp"), LABELS.map(|label| format!("{label}_")));
 
     let report = match client.script("client") {
@@ -141,7 +148,7 @@ impl Process {
 
     async fn first_line(&mut self) -> String {
         let stdout = BufReader::new(self.0.stdout.take().unwrap());
-        let line = in_time("a line from the peer", spawn_blocking(|| stdout.lines().next())).await;
+        let line = timeout(PATIENCE, spawn_blocking(|| stdout.lines().next())).await.expect("a peer in time");
         line.unwrap().expect("a peer that prints a line before it exits").unwrap()
     }
 
