@@ -1,7 +1,9 @@
 //! Bad input, bad peers and failing machines.
 
 mod bodies;
+mod costly_lists;
 mod departures;
+mod echoes;
 mod endless;
 mod full_zone;
 mod injection;
