@@ -13,6 +13,7 @@ mod handshake;
 mod isolation;
 mod lists;
 mod mappings;
+mod operating;
 mod protocol;
 mod replicas;
 mod resources_and_prompts;
