@@ -1,29 +1,20 @@
 """The nginx directives for nginx-mcp-router.
 
-That project's scripts/adopt-registry added this file, and replaces it each time that it runs. Settings of your own
-belong in the nginx files that it includes.
+That project's scripts/adopt-registry added this file, and replaces it each time that it runs. Settings of
+your own belong in the nginx files that it includes.
 """
 
 import hashlib
 import json
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 NEXT_LINE = "\n        "
-BACKEND_PREFIX = "/_vs_backend"
-EGRESS_MODES = ("pat", "oauth_user", "obo_exchange")
+BACKEND_PREFIX = "/_vs_backend_"
 
 # The fields of a virtual server that reach its mapping file.
 MAPPED_FIELDS = {"tool_mappings", "required_scopes", "tool_scope_overrides"}
-
-# These are inherited, so that an operator's own include can set them again.
-BACKEND_DEFAULTS = f"""
-    location {BACKEND_PREFIX} {{
-        internal;
-        proxy_read_timeout 1h;
-        proxy_ssl_trusted_certificate /etc/ssl/certs/ca-certificates.crt;
-        proxy_ssl_verify_depth 5;
-"""
 
 
 def quoted(text: str) -> str:
@@ -51,18 +42,32 @@ def router(server_id: str, virtual_server: Any) -> str:
     )
 
 
+def is_brokered(server: Mapping[str, Any]) -> bool:
+    return server.get("egress_auth_mode") not in (None, "", "none")
+
+
 def backend(location: str, path: str, server: Mapping[str, Any], url: str) -> str:
     """Adds to a backend's location."""
-    lines = []
-    if server.get("egress_auth_mode") in EGRESS_MODES:
-        # The vault knows a server by its registered path, which a mapping may spell with another trailing slash.
-        lines.append(f"mcp_egress {quoted(server.get('path') or path)} {quoted(url)};")
-        if url.startswith("https:"):
-            lines.append("proxy_ssl_verify on;")
-    lines.append(own_include("backends", location.removeprefix(f"{BACKEND_PREFIX}_")))
+    lines = [own_include("backends", location.removeprefix(BACKEND_PREFIX))]
+    if is_brokered(server):
+        # The vault knows a server by its registered path. A mapping may differ in the trailing slash.
+        lines.insert(0, f"mcp_egress {quoted(server.get('path') or path)} {quoted(url)};")
     return NEXT_LINE.join(lines)
 
 
-def around_backends(locations: list[str]) -> str:
-    """Puts the backends' locations inside one that holds their defaults."""
-    return BACKEND_DEFAULTS + "\n".join(locations) + "\n    }" if locations else ""
+def with_defaults(block: str, location: str, server: Mapping[str, Any], url: str) -> str:
+    """Puts a backend's location inside one that holds its defaults.
+
+    nginx refuses a directive that stands twice in one block, so an operator's include can only set again
+    what is inherited.
+    """
+    lines = [
+        f"location {location} {{",
+        "internal;",
+        "proxy_read_timeout 1h;",
+        "proxy_ssl_trusted_certificate /etc/ssl/certs/ca-certificates.crt;",
+        "proxy_ssl_verify_depth 5;",
+    ]
+    if is_brokered(server) and url.startswith("https:"):
+        lines.append("proxy_ssl_verify on;")
+    return "\n    " + NEXT_LINE.join(lines) + textwrap.indent(block, "    ") + "\n    }"
