@@ -1,5 +1,6 @@
 //! The module as its users meet it: in real nginx, between real clients and servers.
 
+mod adoption;
 mod authorization;
 mod bad_requests;
 mod calls;

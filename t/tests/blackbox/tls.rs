@@ -6,14 +6,14 @@ use mcp_router_tests::{Backend, Dns, Egress, Location, Port, Site, line};
 use tempfile::TempDir;
 
 /// HTTPS in front of a backend, served by the gateway's own nginx under the name `backend.test`.
-struct Terminator {
+pub(crate) struct Terminator {
     port: Port,
     folder: TempDir,
-    backend: Backend,
+    pub(crate) backend: Backend,
 }
 
 impl Terminator {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 \
                          -subj /CN=backend.test -keyout key.pem -out certificate.pem";
@@ -23,7 +23,7 @@ impl Terminator {
         Self { port: Port::reserve(), folder, backend: Backend::stateful("a") }
     }
 
-    fn server(&self) -> String {
+    pub(crate) fn server(&self) -> String {
         let (address, folder, backend) =
             (self.port.address(), self.folder.path().display(), self.backend.origin());
         format!(
@@ -36,15 +36,21 @@ impl Terminator {
         )
     }
 
-    fn location(&self, server_path: &str) -> Location {
-        Location::new(server_path, &format!("https://{}/mcp", self.port.address()))
+    pub(crate) fn url(&self) -> String {
+        format!("https://{}/mcp", self.port.address())
     }
 
-    fn verifying(&self, name: &str) -> String {
+    fn location(&self, server_path: &str) -> Location {
+        Location::new(server_path, &self.url())
+    }
+
+    pub(crate) fn trusting(&self, name: &str) -> String {
         let folder = self.folder.path().display();
-        format!(
-            "proxy_ssl_verify on; proxy_ssl_trusted_certificate {folder}/certificate.pem; proxy_ssl_name {name};"
-        )
+        format!("proxy_ssl_trusted_certificate {folder}/certificate.pem; proxy_ssl_name {name};")
+    }
+
+    pub(crate) fn verifying(&self, name: &str) -> String {
+        format!("proxy_ssl_verify on; {}", self.trusting(name))
     }
 }
 

@@ -1,0 +1,1 @@
+AUTH_LOCATION = "/validate"
