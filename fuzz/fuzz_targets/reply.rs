@@ -26,7 +26,7 @@ fn read(body: &[u8], chunk_size: usize, limit: usize) -> Vec<(Option<String>, Ve
         loop {
             match messages.step() {
                 Ok(Some(step)) => {
-                    messages.reader.drain_result(&mut Unchanged, |part| result.extend_from_slice(part));
+                    messages.reader.drain_result(&mut Unchanged, |part| result.extend_from_slice(&part));
                     if step == Step::Message {
                         found.push((messages.reader.id().map(String::from), std::mem::take(&mut result)));
                     }

@@ -117,6 +117,8 @@ location_conf! {
         tools: Vec<Placed<(Tool, String)>>,
         imports: Vec<Placed<(Import, String)>>,
         egress: Option<Placed<Egress>>,
+        // Only this overrides a router's value. One from further up may be what the router has turned off.
+        own_egress_cache: Option<Millis>,
     }
     inherited {
         pub(crate) user: Placed<Vec<Claim>>,

@@ -132,9 +132,15 @@ impl Pool {
         self.join(&[bytes]).map(|copy| ngx_str_t { len: copy.len(), data: copy.as_mut_ptr() })
     }
 
-    /// A link with a buffer over `bytes`.
-    pub(crate) fn link(self, bytes: &'static [u8], next: *mut ngx_chain_t) -> Option<*mut ngx_chain_t> {
+    /// A link with a buffer over `bytes`, which is marked as temporary if they are its own.
+    pub(crate) fn link(
+        self,
+        bytes: &'static [u8],
+        is_own: bool,
+        next: *mut ngx_chain_t,
+    ) -> Option<*mut ngx_chain_t> {
         let buf = self.keep(buffer_over(bytes))?;
+        buf.set_temporary(is_own.into());
         self.keep(ngx_chain_t { buf, next }).map(ptr::from_mut)
     }
 }

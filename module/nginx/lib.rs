@@ -11,6 +11,7 @@ mod ffi;
 mod mappings;
 mod phases;
 mod request;
+mod spare;
 mod subrequest;
 mod task;
 mod upstream;

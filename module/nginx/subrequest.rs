@@ -183,9 +183,15 @@ impl Drop for Subrequest {
             } else if was_resolving {
                 ngx_http_finalize_request(request, ffi::DONE);
             }
-            // The largest thing that a subrequest leaves in the pool, which a stream keeps for long.
-            if !(*upstream).buffer.start.is_null() {
-                ngx_pfree((*request).pool, (*upstream).buffer.start.cast());
+            // The large things that a subrequest leaves in the pool, where retries and long streams pile them up.
+            let copies =
+                ffi::buffers((*(*request).request_body).bufs).filter(|buffer| buffer.temporary() != 0);
+            for start in copies
+                .map(|buffer| buffer.start)
+                .chain([(*upstream).buffer.start])
+                .filter(|start| !start.is_null())
+            {
+                ngx_pfree((*request).pool, start.cast());
             }
         }
     }

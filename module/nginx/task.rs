@@ -1,6 +1,6 @@
 //! Runs one future of the core for one request, whose pool owns and drops it.
 //!
-//! The future is polled from the content handler, from the client's write event and from an event of its own:
+//! The future is polled from an event of its own, and from the client's write event:
 //! never from inside a filter or an upstream callback, where ending a subrequest would pull the ground away.
 
 mod detached;
@@ -114,7 +114,9 @@ impl Task {
                 self.host.client.output.borrow_mut().fail();
             }
         }
-        self.run();
+        // All the requests that are ready take this step together, after nginx's own. Its code is then in the
+        // processor's cache, and a backend is woken once for several of them.
+        self.host.client.wake.post();
         DONE
     }
 
@@ -133,7 +135,8 @@ impl Task {
             self.future.set(polled.is_pending().then_some(future));
             polled.map(|()| true)
         });
-        match client.deadline.take() {
+        let gives_up_at = client.output.borrow_mut().check_progress(client.request);
+        match client.deadline.take().into_iter().chain(gives_up_at).min() {
             _ if polled.is_ready() => client.wake.cancel(),
             Some(deadline) if deadline <= ffi::now() => client.wake.post_next(),
             Some(deadline) => client.wake.schedule(deadline, false),

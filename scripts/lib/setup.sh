@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 target=${CARGO_TARGET_DIR:-$root/target}
 module_file=ngx_http_mcp_router_module.so
+# The release of nginx-src that ngx vendors.
+vendored_release=1.28.5
 
 say() {
     echo "==> $*" >&2
@@ -109,16 +111,17 @@ unpack_debian() {
 }
 
 build_vendored() {
-    local dir=$1 manifest
+    local dir=$1 sources
     shift
     NGINX_BINARY=$dir/source/objs/nginx
     [[ ! -x $NGINX_BINARY ]] || return 0
     say "Building the nginx of the nginx-src crate in $dir"
-    manifest=$(cargo metadata --manifest-path "$root/Cargo.toml" --locked --features vendored --format-version 1 |
-        grep -o '/[^"]*/nginx-src-[^/"]*/Cargo.toml')
+    # This unpacks the crate. The crate's own build code, which can download, is not needed.
+    quietly cargo info "nginx-src@$vendored_release"
     rm -rf "$dir"
     mkdir -p "$dir"
-    cp -r "$(dirname "$manifest")/nginx" "$dir/source"
+    sources=("${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"nginx-src-$vendored_release"+*/nginx)
+    cp -r "${sources[0]}" "$dir/source"
     (
         cd "$dir/source" || exit
         quietly sh "$(find . -maxdepth 2 -name configure)" --with-compat --with-http_auth_request_module \

@@ -1,16 +1,19 @@
 //! The routing table: which tools a router offers, and which backends stand behind them.
 
 pub(crate) mod cache;
-pub mod listing;
+pub(crate) mod listing;
 pub mod mapping;
+mod merged;
+mod render;
 pub(crate) mod view;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use self::listing::{Kind, Listing};
+use self::listing::{Contents, Kind};
+use self::merged::Merged;
 use crate::config::{Backend, Backends};
 use crate::host::Millis;
 use crate::protocol::{Error, Fault};
@@ -71,9 +74,11 @@ pub(crate) struct Source {
     /// The backend's names of its declared tools. An import leaves these out, or it would offer them again
     /// without their scopes.
     declared: HashSet<String>,
-    /// When any caller last asked for its tools, and the last list that came. This only routes calls, which
-    /// then go out as their own caller: nobody is shown it.
-    pub(crate) latest_tools: RefCell<(Option<Millis>, Option<Rc<Listing>>)>,
+    /// The last list of each kind that came for any caller. It routes calls, which then go out as their own
+    /// caller, and another caller is shown it only if the backend sends that caller the same bytes.
+    latest: RefCell<[Option<Rc<Contents>>; 4]>,
+    /// When any caller last asked for its tools, with or without success.
+    pub(crate) tools_asked_at: Cell<Option<Millis>>,
 }
 
 impl Source {
@@ -81,6 +86,14 @@ impl Source {
         let unusable =
             |why| Fault::Misconfigured.because(format!("the backend location {} {why}", self.location));
         self.backend.as_ref().map_err(unusable)
+    }
+
+    pub(crate) fn latest(&self, kind: Kind) -> Option<Rc<Contents>> {
+        self.latest.borrow()[kind as usize].clone()
+    }
+
+    pub(crate) fn set_latest(&self, kind: Kind, contents: Option<Rc<Contents>>) {
+        self.latest.borrow_mut()[kind as usize] = contents;
     }
 
     pub(crate) fn declares(&self, original: &str) -> bool {
@@ -121,13 +134,15 @@ pub struct Catalog {
     pub(crate) imports: Vec<(Import, usize)>,
     by_name: HashMap<String, usize>,
     has_scoped_entries: bool,
+    /// The last list of each kind that was merged, for the next caller who has the same parts.
+    last_merged: RefCell<[Option<Rc<Merged>>; 4]>,
     /// Differs between all the catalogs of a worker.
     pub(crate) serial: u64,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CatalogError {
-    #[error("the tool name {0:?} is given twice")]
+    #[error("the tool name {0:?} is given twice, so rename one")]
     RepeatedName(String),
     #[error("{0} is imported twice under one prefix, so tell the two apart with only= or prefix=")]
     RepeatedImport(String),
@@ -188,7 +203,8 @@ impl Catalog {
             backend: backends.get(location).cloned().unwrap_or(Err("does not exist")),
             label: self.unused_label(location),
             declared: HashSet::default(),
-            latest_tools: RefCell::default(),
+            latest: RefCell::default(),
+            tools_asked_at: Cell::default(),
         });
         Ok(self.sources.len() - 1)
     }
@@ -241,12 +257,12 @@ impl Catalog {
 
     /// The sources of which a caller with `held` scopes may see anything of this kind.
     pub(crate) fn visible_sources(&self, kind: Kind, held: Scopes<'_>) -> Vec<usize> {
-        let tools = self.tools.iter().filter(|(tool, _)| kind == Kind::Tools && held.grant(&tool.scopes));
-        let imports =
-            self.imports.iter().filter(|(import, _)| import.covers(kind) && held.grant(&import.scopes));
+        let tools =
+            self.tools.iter().filter(|_| kind == Kind::Tools).map(|(tool, source)| (&tool.scopes, source));
+        let imports = self.imports.iter().filter(|(import, _)| import.covers(kind));
         let mut visible = vec![false; self.sources.len()];
-        for &source in tools.map(|(_, source)| source).chain(imports.map(|(_, source)| source)) {
-            visible[source] = true;
+        for (scopes, &source) in tools.chain(imports.map(|(import, source)| (&import.scopes, source))) {
+            visible[source] = visible[source] || held.grant(scopes);
         }
         (0..visible.len()).filter(|&source| visible[source]).collect()
     }

@@ -3,7 +3,7 @@
 //! Nothing here takes a waker. A host polls a request's whole future after any event that concerns it.
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::rc::Rc;
 use std::task::Poll;
 
@@ -187,8 +187,16 @@ pub struct ResponseHead<'a> {
 }
 
 pub enum Chunk {
-    Owned(Vec<u8>),
+    /// A span of a buffer.
+    Owned(Vec<u8>, Range<usize>),
     Shared(Rc<Vec<u8>>),
+}
+
+impl From<Vec<u8>> for Chunk {
+    fn from(bytes: Vec<u8>) -> Self {
+        let span = 0..bytes.len();
+        Self::Owned(bytes, span)
+    }
 }
 
 impl Deref for Chunk {
@@ -196,7 +204,7 @@ impl Deref for Chunk {
 
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Owned(bytes) => bytes,
+            Self::Owned(bytes, span) => &bytes[span.clone()],
             Self::Shared(bytes) => bytes,
         }
     }

@@ -10,6 +10,9 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
+/// A member takes eight times the memory of its shortest text.
+const MAX_MEMBERS: usize = 10_000;
+
 /// A JSON string, borrowed unless it has escapes.
 #[derive(Deserialize)]
 pub(crate) struct Text<'a>(#[serde(borrow)] pub(crate) Cow<'a, str>);
@@ -69,11 +72,11 @@ impl<'a> Object<'a> {
             String::with_capacity(self.iter().map(|(key, value)| key.len() + value.len() + 4).sum());
         let mut writer = Writer::open(&mut json);
         for (key, value) in self.iter().filter(|(key, _)| changes.iter().all(|(changed, _)| changed != key)) {
-            writer.member(key, value);
+            writer.foreign(key, value);
         }
         for &(key, value) in changes {
             if let Some(value) = value {
-                writer.member(key, value);
+                writer.foreign(key, value);
             }
         }
         writer.close();
@@ -93,7 +96,12 @@ impl<'a> Deserialize<'a> for Object<'a> {
             }
 
             fn visit_map<A: MapAccess<'a>>(self, map: A) -> Result<Object<'a>, A::Error> {
-                Object::read(map, usize::MAX)
+                let object = Object::read(map, MAX_MEMBERS)?;
+                if object.len() > MAX_MEMBERS {
+                    Err(serde::de::Error::custom("too many members"))
+                } else {
+                    Ok(object)
+                }
             }
         }
         deserializer.deserialize_map(Members)
@@ -112,27 +120,48 @@ impl<'a> Writer<'a> {
         Self { json, empty: true }
     }
 
-    /// Writes a key, and returns the text for its value to follow.
-    pub(crate) fn key(&mut self, key: &str) -> &mut String {
+    fn separate(&mut self) {
         if !std::mem::take(&mut self.empty) {
             self.json.push(',');
         }
-        push_quoted(self.json, key);
-        self.json.push(':');
+    }
+
+    /// Writes a key of our own, which needs no escapes, and returns the text for its value to follow.
+    #[inline]
+    pub(crate) fn key(&mut self, key: &'static str) -> &mut String {
+        self.separate();
+        self.json.push('"');
+        self.json.push_str(key);
+        self.json.push_str("\":");
         self.json
     }
 
-    pub(crate) fn member(&mut self, key: &str, json: &str) {
+    #[inline]
+    pub(crate) fn member(&mut self, key: &'static str, json: &str) {
         self.key(key).push_str(json);
     }
 
-    pub(crate) fn text(&mut self, key: &str, text: &str) {
+    #[inline]
+    pub(crate) fn text(&mut self, key: &'static str, text: &str) {
         push_quoted(self.key(key), text);
+    }
+
+    /// A member whose key a peer chose.
+    pub(crate) fn foreign(&mut self, key: &str, json: &str) {
+        self.separate();
+        push_quoted(self.json, key);
+        self.json.push(':');
+        self.json.push_str(json);
     }
 
     pub(crate) fn close(self) {
         self.json.push('}');
     }
+}
+
+/// Rust's ASCII white space has the form feed too, and JSON's doesn't.
+pub(crate) fn is_space(byte: u8) -> bool {
+    matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
 }
 
 /// The value of a JSON string.
@@ -142,8 +171,7 @@ pub(crate) fn text(json: &str) -> Option<Cow<'_, str>> {
 }
 
 pub(crate) fn push_quoted(json: &mut String, text: &str) {
-    let needs_escapes = |found, byte: u8| found | (byte < b' ') | (byte == b'"') | (byte == b'\\');
-    if text.bytes().fold(false, needs_escapes) {
+    if text.bytes().any(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
         json.push_str(&serde_json::Value::from(text).to_string());
     } else {
         json.push('"');

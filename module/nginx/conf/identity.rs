@@ -4,7 +4,7 @@ use super::neighbours::Location;
 use super::{Claim, Placed};
 
 const CHOSEN_PREFIXES: [&str; 4] = ["http_", "cookie_", "arg_", "mcp_tool"];
-const CHOSEN: [&str; 13] = [
+const CHOSEN: [&str; 14] = [
     "args",
     "query_string",
     "request",
@@ -14,6 +14,7 @@ const CHOSEN: [&str; 13] = [
     "uri",
     "document_uri",
     "host",
+    "proxy_add_x_forwarded_for",
     "content_type",
     "content_length",
     "ssl_server_name",
@@ -23,26 +24,33 @@ const CHOSEN: [&str; 13] = [
 pub(super) fn check(location: &Location) -> Result<(), String> {
     let conf = location.conf;
     for placed in [&conf.username, &conf.scopes, &conf.authorized_server].into_iter().flatten() {
-        check_claim(location, placed, &placed.content)?;
+        check_claim(location, placed, &placed.content, is_chosen)?;
     }
     if let Some(placed) = &conf.user {
-        placed.content.iter().try_for_each(|claim| check_claim(location, placed, claim))?;
+        placed.content.iter().try_for_each(|claim| check_claim(location, placed, claim, is_chosen))?;
     }
-    Ok(())
+    // A header can be a fair token, which the vend verifies. A bare name can't.
+    let token = conf.vend.as_ref().and_then(|placed| Some((placed, placed.content.token.as_ref()?)));
+    token.map_or(Ok(()), |(placed, token)| check_claim(location, placed, token, |_| false))
 }
 
-fn check_claim<T>(location: &Location, placed: &Placed<T>, claim: &Claim) -> Result<(), String> {
+fn is_chosen(variable: &str) -> bool {
+    let is_capture = variable.starts_with(|first: char| first.is_ascii_digit());
+    is_capture
+        || CHOSEN.contains(&variable)
+        || CHOSEN_PREFIXES.iter().any(|prefix| variable.starts_with(prefix))
+}
+
+fn check_claim<T>(
+    location: &Location,
+    placed: &Placed<T>,
+    claim: &Claim,
+    is_refused: fn(&str) -> bool,
+) -> Result<(), String> {
     for reference in claim.text.to_ascii_lowercase().split('$').skip(1) {
-        let name = reference
-            .trim_start_matches('{')
-            .split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
-            .next();
-        let name = name.unwrap_or_default();
-        let is_capture = name.starts_with(|first: char| first.is_ascii_digit());
-        let problem = if is_capture
-            || CHOSEN.contains(&name)
-            || CHOSEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        {
+        let ends_name = |letter: char| !letter.is_ascii_alphanumeric() && letter != '_';
+        let name = reference.trim_start_matches('{').split(ends_name).next().unwrap_or_default();
+        let problem = if is_refused(name) {
             "is whatever the client sends, so use a variable from auth_request_set, auth_basic or a client certificate"
         } else if name == "remote_user" && !location.checks_password {
             "is unchecked unless the router's location has auth_basic, auth_basic_user_file and \"satisfy all\""

@@ -197,6 +197,7 @@ pub(crate) unsafe extern "C" fn merge_location(
         let (reader, above, conf) =
             (Reader::new(cf), &*above.cast::<LocationConf>(), &mut *conf.cast::<LocationConf>());
         let Some(core) = NgxHttpCoreModule::location_conf_mut(reader.raw()) else { return NGX_CONF_ERROR };
+        conf.own_egress_cache = conf.egress_cache;
         conf.inherit(above);
         conf.mappings.get_or_insert_with(|| reader.path("lua/virtual_mappings"));
         // The blocks of `if` and `limit_except` stand in for their location.

@@ -78,8 +78,10 @@ fn check_placement(location: &Location) -> Result<(), String> {
 fn backend_objection(location: &Location) -> Result<super::neighbours::Proxy, &'static str> {
     match location.proxy {
         _ if location.name.is_none() => Err("has no plain name"),
-        None => Err("has no proxy_pass"),
-        Some(_) if !location.is_internal => Err("is not \"internal\", so clients could go round the router"),
+        None => Err("has no proxy_pass, so add one"),
+        Some(_) if !location.is_internal => {
+            Err("is not \"internal\", so add that, or clients could go round the router")
+        }
         Some(proxy) => Ok(proxy),
     }
 }
@@ -106,7 +108,7 @@ impl<'a> Server<'a> {
                 egress: conf
                     .egress
                     .as_ref()
-                    .map(|egress| Egress { cache: conf.egress_cache, ..egress.content.clone() }),
+                    .map(|egress| Egress { cache: conf.own_egress_cache, ..egress.content.clone() }),
                 forwarding: forwarding(conf),
             });
             (name.into(), backend.map(Rc::new))

@@ -6,9 +6,13 @@ use nginx_sys::*;
 use super::State;
 use crate::ffi::{self, ERROR, OK, guard};
 use crate::request::Request;
+use crate::spare;
 
 /// With this much waiting for the future, the backend is no longer read.
-const FULL_INBOX: usize = 128 * 1024;
+const FULL_INBOX: usize = spare::SIZE - 32 * 1024;
+
+/// Past this, a reply is taken for a large one.
+const SMALL_INBOX: usize = 8 * 1024;
 
 static mut NEXT_HEADER_FILTER: ngx_http_output_header_filter_pt = None;
 static mut NEXT_BODY_FILTER: ngx_http_output_body_filter_pt = None;
@@ -60,8 +64,13 @@ unsafe fn take(state: &State, chain: *mut ngx_chain_t) -> ngx_int_t {
         state.has_paused.set(true);
         return OK;
     }
-    let expected = if state.has_paused.get() && inbox.is_empty() { FULL_INBOX + size } else { size };
-    inbox.reserve(if state.is_abandoned() || size == 0 { 0 } else { expected });
+    if !state.is_abandoned() && size > 0 {
+        if inbox.capacity() < FULL_INBOX && inbox.len() + size > SMALL_INBOX {
+            let small = std::mem::replace(&mut *inbox, spare::take());
+            inbox.extend_from_slice(&small);
+        }
+        inbox.reserve(size);
+    }
     for buffer in buffers() {
         if buffer.in_file() != 0 {
             state.conclude(Err(Failure::NotProxied));

@@ -141,7 +141,7 @@ fn body(client: &'static Client, parts: &[&[u8]]) -> Option<*mut ngx_chain_t> {
     let pool = client.request.pool();
     let prepend = |parts: &[&[u8]], next| match parts.iter().all(|part| part.is_empty()) {
         true => Some(next),
-        false => pool.link(pool.join(parts)?, next),
+        false => pool.link(pool.join(parts)?, true, next),
     };
     let shared = parts.iter().enumerate().filter(|(_, part)| part.len() >= MIN_SHARED_PART).find_map(
         |(index, part)| {
@@ -151,7 +151,7 @@ fn body(client: &'static Client, parts: &[&[u8]]) -> Option<*mut ngx_chain_t> {
     );
     match shared {
         Some((index, part)) => {
-            prepend(&parts[..index], pool.link(part, prepend(&parts[index + 1..], ptr::null_mut())?)?)
+            prepend(&parts[..index], pool.link(part, false, prepend(&parts[index + 1..], ptr::null_mut())?)?)
         }
         None => prepend(parts, ptr::null_mut()),
     }

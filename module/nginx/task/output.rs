@@ -2,19 +2,23 @@
 
 use std::ptr;
 
-use mcp_router_core::host::{Chunk, Flush, ResponseHead};
+use mcp_router_core::host::{Chunk, Flush, Millis, ResponseHead};
 use nginx_sys::*;
 use ngx::http::{HttpModuleLocationConf, NgxHttpCoreModule};
 use smallvec::SmallVec;
 
 use crate::ffi::{self, ERROR, OK};
 use crate::request::{self, Request};
+use crate::spare;
 
 #[derive(Default)]
 pub(super) struct Output {
     /// A buffer without a chunk is free. Using it again keeps a long stream from growing the pool.
     buffers: SmallVec<[(*mut ngx_buf_t, Option<Chunk>); 2]>,
     has_failed: bool,
+    /// When a client that takes nothing is given up. The write event's own timer won't do: the upstream module
+    /// sets and deletes that, by the backend location's `send_timeout`.
+    gives_up_at: Option<Millis>,
 }
 
 impl Output {
@@ -59,7 +63,6 @@ impl Output {
         let mut filled = ffi::buffer_over(&chunk);
         filled.set_flush((flush == Flush::Now).into());
         filled.set_last_buf((flush == Flush::Last).into());
-        self.is_drained();
         let free = self
             .buffers
             .iter()
@@ -70,13 +73,18 @@ impl Output {
         unsafe { buffer.write(filled) };
         self.buffers.push((buffer, Some(chunk)));
         self.pass(request, &mut ngx_chain_t { buf: buffer, next: ptr::null_mut() });
+        self.is_drained();
     }
 
     /// Lets go of the chunks that have been sent, and returns whether that is all of them.
     pub(super) fn is_drained(&mut self) -> bool {
         for (buffer, chunk) in &mut self.buffers {
             // SAFETY: the buffer is in the request's pool. A filter moves `pos` past what it no longer needs.
-            chunk.take_if(|_| unsafe { (**buffer).pos == (**buffer).last });
+            if let Some(Chunk::Owned(sent, _)) =
+                chunk.take_if(|_| unsafe { (**buffer).pos == (**buffer).last })
+            {
+                spare::give_back(sent);
+            }
         }
         self.has_failed || self.buffers.iter().all(|(_, chunk)| chunk.is_none())
     }
@@ -87,11 +95,7 @@ impl Output {
         unsafe {
             let connection = (*request.as_ptr()).connection;
             if (*(*connection).write).timedout() != 0 {
-                request.log().write(NGX_LOG_INFO, format_args!("the client stopped reading, and timed out"));
-                (*connection).set_timedout(1);
-                // Otherwise a subrequest that still runs would take the timeout for its own.
                 (*(*connection).write).set_timedout(0);
-                self.fail();
             } else if (*connection).error() != 0 {
                 self.fail();
             } else if !self.has_failed && (*request.as_ptr()).header_sent() != 0 {
@@ -100,19 +104,30 @@ impl Output {
         }
     }
 
+    /// Fails if the client has taken nothing for `send_timeout`, and otherwise says when that would be.
+    pub(super) fn check_progress(&mut self, request: Request) -> Option<Millis> {
+        if self.gives_up_at.take_if(|at| *at <= ffi::now()).is_some() {
+            request.log().write(NGX_LOG_INFO, format_args!("the client stopped reading, and timed out"));
+            // SAFETY: the request and its connection are live.
+            unsafe { (*(*request.as_ptr()).connection).set_timedout(1) };
+            self.fail();
+        }
+        self.gives_up_at
+    }
+
     fn pass(&mut self, request: Request, chain: *mut ngx_chain_t) {
         let raw = request.as_ptr();
         // SAFETY: the request is live. Filters copy the links that they keep, and the chunks stay in `buffers`.
         unsafe {
-            let write = (*(*raw).connection).write;
+            let connection = (*raw).connection;
+            let sent_before = (*connection).sent;
             self.has_failed = ngx_http_output_filter(raw, chain) == ERROR;
-            if (*write).ready() != 0 || self.has_failed {
-                if (*write).timer_set() != 0 {
-                    ngx_del_timer(write);
-                }
+            if (*(*connection).write).ready() != 0 || self.has_failed {
+                self.gives_up_at = None;
             } else if let Some(core) = NgxHttpCoreModule::location_conf(&*raw) {
-                self.has_failed = ngx_handle_write_event(write, core.send_lowat) != OK;
-                ngx_add_timer(write, core.send_timeout);
+                self.has_failed = ngx_handle_write_event((*connection).write, core.send_lowat) != OK;
+                let earlier = self.gives_up_at.filter(|_| (*connection).sent == sent_before);
+                self.gives_up_at = earlier.or(Some(ffi::now() + core.send_timeout as Millis));
             }
         }
     }

@@ -1,12 +1,14 @@
 //! What one backend lists, of one kind, over all its pages.
 
 use std::borrow::Cow;
+use std::collections::hash_map::Entry;
 use std::fmt;
 use std::ops::Range;
+use std::rc::Rc;
 
 use foldhash::HashMap;
 use serde::Deserializer;
-use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::host::Millis;
@@ -14,8 +16,11 @@ use crate::json::{self, Object, Text};
 use crate::protocol::Era;
 use crate::protocol::mirror::{self, Param};
 
+const MAX_ITEMS: usize = 50_000;
+const MAX_CURSOR: usize = 8 * 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     Tools,
     Prompts,
     Resources,
@@ -87,7 +92,7 @@ pub(crate) struct Item {
     /// Or why its `x-mcp-header` annotations are invalid.
     pub(crate) params: Result<Vec<Param>, &'static str>,
     /// The router relays no tasks, so such a tool could never be called.
-    pub(crate) needs_task: bool,
+    needs_task: bool,
 }
 
 impl Item {
@@ -180,98 +185,149 @@ pub(crate) fn object_schema(schema: Option<&str>) -> Cow<'_, str> {
     }
 }
 
+/// The items of a list, and the terms that came with them.
 #[derive(Debug, Default)]
-pub struct Listing {
+pub(crate) struct Contents {
     pub(crate) items: Vec<Item>,
     by_key: HashMap<String, usize>,
     /// False for a backend that has no such list.
     pub(crate) supported: bool,
     pub(crate) era: Era,
-    /// When the backend's own `ttlMs` runs out, if it gave one.
-    pub(crate) stale_at: Option<Millis>,
-    pub(crate) fetched_at: Millis,
+    ttl: Option<Millis>,
     pub(crate) public: bool,
-    /// Roughly, the memory that it takes.
+    /// The result that all this was read from, if it was a single page.
+    pub(crate) only_page: Option<String>,
+    /// Roughly, the memory that the items take.
     pub(crate) size: usize,
 }
 
-impl Listing {
-    pub fn new(fetched_at: Millis) -> Self {
-        Self { fetched_at, ..Self::default() }
-    }
+/// A list as one caller fetched it. Callers who were sent the same bytes share what was made of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Listing {
+    pub(crate) contents: Rc<Contents>,
+    pub(crate) fetched_at: Millis,
+}
 
+impl Listing {
+    /// When the backend's own `ttlMs` runs out, if it gave one.
+    pub(crate) fn stale_at(&self) -> Option<Millis> {
+        self.ttl.map(|ttl| self.fetched_at.saturating_add(ttl))
+    }
+}
+
+impl std::ops::Deref for Listing {
+    type Target = Contents;
+
+    fn deref(&self) -> &Contents {
+        &self.contents
+    }
+}
+
+impl Contents {
     pub(crate) fn item(&self, key: &str) -> Option<&Item> {
         self.by_key.get(key).map(|&index| &self.items[index])
     }
 
-    /// Takes a result's items, and returns its `nextCursor` as JSON. Passes over items without a key, and
-    /// repeated ones.
-    pub fn add_page(&mut self, kind: Kind, result: &str) -> Result<Option<String>, serde_json::Error> {
-        let page = PageOf(kind).deserialize(&mut serde_json::Deserializer::from_str(result))?;
+    pub(crate) fn can_offer(&self, item: &Item) -> bool {
+        !item.needs_task && (item.params.is_ok() || self.era == Era::Session)
+    }
+
+    /// Takes a result's items, and returns its `nextCursor` as JSON.
+    pub(crate) fn add_page(&mut self, kind: Kind, result: &str) -> Result<Option<String>, BadList> {
+        let terms = serde_json::Deserializer::from_str(result).deserialize_map(Page(kind, self));
+        let terms = terms
+            .map_err(|_| if self.items.len() > MAX_ITEMS { BadList::TooLong } else { BadList::Unreadable })?;
         self.public =
-            (self.public || !self.supported) && page.rest.text("cacheScope").as_deref() == Some("public");
+            (self.public || !self.supported) && terms.text("cacheScope").as_deref() == Some("public");
         self.supported = true;
-        if let Some(ttl) = page.rest.value::<f64>("ttlMs") {
-            let stale_at = self.fetched_at.saturating_add(ttl as Millis);
-            self.stale_at = Some(self.stale_at.map_or(stale_at, |earlier| earlier.min(stale_at)));
+        self.ttl = self.ttl.into_iter().chain(terms.value::<f64>("ttlMs").map(|ttl| ttl as Millis)).min();
+        match terms.get("nextCursor") {
+            Some(cursor) if cursor.len() > MAX_CURSOR => Err(BadList::LongCursor),
+            cursor => Ok(cursor.map(String::from)),
         }
-        self.by_key.reserve(page.items.len());
-        self.items.reserve(page.items.len());
-        for item in page.items.iter().flatten().filter_map(|object| Item::new(kind, object)) {
-            if let std::collections::hash_map::Entry::Vacant(entry) = self.by_key.entry(item.key.clone()) {
-                entry.insert(self.items.len());
-                self.size += size_of::<Item>() + 2 * item.key.len() + item.members.len();
-                self.items.push(item);
-            }
+    }
+
+    /// Passes over an item whose key is taken.
+    fn add(&mut self, item: Item) {
+        if let Entry::Vacant(entry) = self.by_key.entry(item.key.clone()) {
+            entry.insert(self.items.len());
+            self.size += size_of::<Item>() + 2 * item.key.len() + item.members.len();
+            self.items.push(item);
         }
-        Ok(page.rest.get("nextCursor").map(String::from))
     }
 }
 
-/// A result, read in one pass.
-#[derive(Default)]
-struct Page<'a> {
-    items: Vec<Option<Object<'a>>>,
-    rest: Object<'a>,
+/// Reads after the backend's name.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BadList {
+    #[error("sent a list that can't be read")]
+    Unreadable,
+    #[error("has a list of more than {MAX_ITEMS} items")]
+    TooLong,
+    #[error("sent a cursor of more than {MAX_CURSOR} bytes")]
+    LongCursor,
 }
 
-struct PageOf(Kind);
+/// Reads a result in one pass. Its items go into the contents, and its other terms are returned.
+struct Page<'c>(Kind, &'c mut Contents);
 
-impl<'a> DeserializeSeed<'a> for PageOf {
-    type Value = Page<'a>;
-
-    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<Page<'a>, D::Error> {
-        deserializer.deserialize_map(self)
-    }
-}
-
-impl<'a> Visitor<'a> for PageOf {
-    type Value = Page<'a>;
+impl<'a> Visitor<'a> for Page<'_> {
+    type Value = Object<'a>;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("a list's result")
     }
 
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Page<'a>, A::Error> {
-        let (mut page, mut has_items) = (Page::default(), false);
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Object<'a>, A::Error> {
+        let (Self(kind, contents), mut terms, mut has_items) = (self, Object::default(), false);
         while let Some(Text(key)) = map.next_key()? {
             match &*key {
-                // Go writes an empty list as null.
-                key if key == self.0.member() => {
-                    (page.items, has_items) = (map.next_value::<Option<_>>()?.unwrap_or_default(), true);
+                key if key == kind.member() => {
+                    has_items = map.next_value_seed(Items(kind, contents)).map(|()| true)?
                 }
                 "nextCursor" | "ttlMs" | "cacheScope" => {
-                    page.rest.push_within(3, key, map.next_value::<&RawValue>()?.get())
+                    terms.push_within(3, key, map.next_value::<&RawValue>()?.get())
                 }
                 _ => _ = map.next_value::<IgnoredAny>()?,
             }
         }
         // A server without prompts or resources may answer `{}`.
-        if has_items || self.0 != Kind::Tools {
-            Ok(page)
-        } else {
-            Err(serde::de::Error::missing_field("tools"))
+        if has_items || kind != Kind::Tools { Ok(terms) } else { Err(de::Error::missing_field("tools")) }
+    }
+}
+
+struct Items<'c>(Kind, &'c mut Contents);
+
+impl<'a> DeserializeSeed<'a> for Items<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'a> Visitor<'a> for Items<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an array")
+    }
+
+    /// Go writes an empty list as null.
+    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<(), A::Error> {
+        while let Some(object) = items.next_element::<Option<Object>>()? {
+            if let Some(item) = object.and_then(|object| Item::new(self.0, &object)) {
+                self.1.add(item);
+            }
+            if self.1.items.len() > MAX_ITEMS {
+                return Err(de::Error::custom("too many items"));
+            }
         }
+        Ok(())
     }
 }
 
@@ -293,11 +349,11 @@ mod tests {
 
     #[test]
     fn pages_merge_to_the_shortest_and_most_private_terms() {
-        let mut listing = Listing::new(100);
+        let mut listing = Contents::default();
         let first = r#"{"prompts":[{"name":"a"},null,{}],"ttlMs":50,"cacheScope":"private","nextCursor":""}"#;
         let second = r#"{"prompts":[{"name":"a"},{"name":"b"}],"ttlMs":900,"cacheScope":"public"}"#;
         assert_eq!(listing.add_page(Kind::Prompts, first).unwrap().as_deref(), Some(r#""""#));
         assert_eq!(listing.add_page(Kind::Prompts, second).unwrap(), None);
-        assert_eq!((listing.items.len(), listing.stale_at, listing.public), (2, Some(150), false));
+        assert_eq!((listing.items.len(), listing.ttl, listing.public), (2, Some(50), false));
     }
 }

@@ -115,9 +115,8 @@ struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     fn peek(&mut self) -> Option<u8> {
-        let rest = self.file[self.at..].trim_ascii_start();
-        self.at = self.file.len() - rest.len();
-        rest.first().copied()
+        self.at += self.file[self.at..].iter().take_while(|&&byte| json::is_space(byte)).count();
+        self.file.get(self.at).copied()
     }
 
     fn take(&mut self, byte: u8) -> bool {
@@ -201,7 +200,8 @@ mod tests {
     fn an_error_names_its_cause_and_line() {
         let error = |from, to| read(&FILE.replace(from, to)).unwrap_err();
         assert_eq!(error(r#"["w"]"#, r#""w""#), r#"invalid type: string "w", expected a sequence at line 5"#);
-        assert_eq!(error(r#""b""#, r#""a""#), r#"the tool name "a" is given twice"#);
+        assert_eq!(error(r#""b""#, r#""a""#), r#"the tool name "a" is given twice, so rename one"#);
+        assert_eq!(error("]\n}", "]\x0c}"), "expected `,` at line 6");
         assert_eq!(error("tools", "Tools"), r#"it has no "tools" array"#);
     }
 }

@@ -69,6 +69,10 @@ impl Messages {
             self.consumed = self.chunk.len() - rest.len();
             match frame {
                 Some(Frame::Data(_)) if self.skipping_event => {}
+                Some(Frame::Data(data)) if std::ptr::eq(data, &self.chunk[..]) => {
+                    self.consumed = 0;
+                    self.reader.push_whole(std::mem::take(&mut self.chunk));
+                }
                 Some(Frame::Data(data)) => self.reader.push(data),
                 Some(Frame::EventEnd) if self.committed => return Err(Unreadable::Malformed),
                 Some(Frame::EventEnd) => {

@@ -4,13 +4,17 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde_json::Value;
 
 use crate::headers;
 use crate::json::{self, Object};
 
 pub(crate) const PARAM_PREFIX: &str = "mcp-param-";
 const ANNOTATION: &str = "x-mcp-header";
+
+const MAX_ANNOTATED_SCHEMA: usize = 256 * 1024;
+const MAX_DEPTH: usize = 12;
+const MAX_PARAMS: usize = 32;
+const MAX_PATH: usize = 256;
 
 fn wrapped(value: &[u8]) -> Option<&[u8]> {
     value.strip_prefix(b"=?base64?")?.strip_suffix(b"?=")
@@ -71,58 +75,65 @@ fn whole_number(text: &str) -> Option<i64> {
 /// The mirrored arguments of an input schema, or why its annotations are invalid.
 pub(crate) fn params(schema: &str) -> Result<Vec<Param>, &'static str> {
     let mut found = Vec::new();
-    if schema.contains(ANNOTATION) {
-        let schema = serde_json::from_str(schema).map_err(|_| "nests too deep to be checked")?;
-        collect(&schema, Some(&[]), &mut found)?;
-    }
-    Ok(found)
+    collect(schema, Some(&[]), 0, &mut found).map(|()| found)
 }
 
-/// `path` is `None` once the walk has left the chain of `properties`.
-fn collect(schema: &Value, path: Option<&[String]>, found: &mut Vec<Param>) -> Result<(), &'static str> {
-    let members = match schema {
-        Value::Object(members) => members,
-        Value::Array(schemas) => return schemas.iter().try_for_each(|schema| collect(schema, None, found)),
-        _ => return Ok(()),
-    };
-    for (keyword, value) in members {
-        match (keyword.as_str(), value) {
-            (ANNOTATION, name) => {
-                let name = name.as_str().filter(|name| headers::is_token(name.as_bytes()));
-                let header =
-                    format!("{PARAM_PREFIX}{}", name.ok_or("is no header name")?.to_ascii_lowercase());
-                let path = path.filter(|path| !path.is_empty()).ok_or("is not on a plain property")?;
-                if !has_primitive_type(schema) {
-                    return Err("is not on a string, an integer or a boolean");
-                }
-                if found.iter().any(|other| other.header == header) {
-                    return Err("is given twice");
-                }
-                found.push(Param { header, path: path.to_vec() });
-            }
-            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
-                for (name, inner) in named {
-                    let path = path
-                        .filter(|_| keyword == "properties")
-                        .map(|path| [path, std::slice::from_ref(name)].concat());
-                    collect(inner, path.as_deref(), found)?;
+/// `path` is `None` once the walk has left the chain of `properties`. Only the way to an annotation is parsed.
+fn collect(
+    schema: &str,
+    path: Option<&[&str]>,
+    depth: usize,
+    found: &mut Vec<Param>,
+) -> Result<(), &'static str> {
+    if !schema.contains(ANNOTATION) {
+        return Ok(());
+    }
+    if schema.len() > MAX_ANNOTATED_SCHEMA || depth > MAX_DEPTH {
+        return Err("is in a schema that is too large or too deep");
+    }
+    if let Some(mut schemas) = json::elements(schema) {
+        return schemas.try_for_each(|schema| collect(schema, None, depth + 1, found));
+    }
+    let members = Object::parse(schema).unwrap_or_default();
+    for (keyword, value) in members.iter() {
+        match keyword {
+            ANNOTATION => found.push(annotated(&members, value, path, found)?),
+            "properties" | "patternProperties" | "$defs" | "definitions" if value.contains(ANNOTATION) => {
+                for (name, inner) in Object::parse(value).unwrap_or_default().iter() {
+                    let path = path.filter(|_| keyword == "properties").map(|path| [path, &[name]].concat());
+                    collect(inner, path.as_deref(), depth + 1, found)?;
                 }
             }
             // These hold data, not schemas.
-            ("const" | "default" | "enum" | "examples", _) => {}
-            _ => collect(value, None, found)?,
+            "const" | "default" | "enum" | "examples" => {}
+            _ => collect(value, None, depth + 1, found)?,
         }
     }
     Ok(())
 }
 
-fn has_primitive_type(schema: &Value) -> bool {
-    let primitive = |name: &Value| matches!(name.as_str(), Some("string" | "integer" | "boolean"));
-    match &schema["type"] {
-        Value::Array(names) => {
-            names.iter().any(primitive) && names.iter().all(|name| primitive(name) || name == "null")
-        }
-        name => primitive(name),
+fn annotated(
+    schema: &Object<'_>,
+    name: &str,
+    path: Option<&[&str]>,
+    earlier: &[Param],
+) -> Result<Param, &'static str> {
+    let name =
+        json::text(name).filter(|name| headers::is_token(name.as_bytes())).ok_or("is no header name")?;
+    let header = format!("{PARAM_PREFIX}{}", name.to_ascii_lowercase());
+    let path = path.filter(|path| !path.is_empty()).ok_or("is not on a plain property")?;
+    let types = schema
+        .value::<Vec<String>>("type")
+        .unwrap_or_else(|| schema.text("type").into_iter().map(String::from).collect());
+    let mut types = types.iter().filter(|name| *name != "null").peekable();
+    if types.peek().is_none() || !types.all(|name| matches!(&**name, "string" | "integer" | "boolean")) {
+        Err("is not on a string, an integer or a boolean")
+    } else if earlier.iter().any(|other| other.header == header) {
+        Err("is given twice")
+    } else if earlier.len() == MAX_PARAMS || path.iter().map(|key| key.len()).sum::<usize>() > MAX_PATH {
+        Err("is one too many, or on a property whose name is too long")
+    } else {
+        Ok(Param { header, path: path.iter().map(|&key| key.into()).collect() })
     }
 }
 

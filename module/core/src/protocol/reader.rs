@@ -7,10 +7,32 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use crate::json::is_space;
 use crate::json::skip::Skip;
 
 /// How much of a result is held before it has to be drained.
 const HOLD: usize = 64 * 1024;
+
+/// Below this, copying a part is cheaper than giving its buffer away.
+const MIN_OWNED_PART: usize = 4096;
+
+/// A piece of a result.
+pub enum Part<'a> {
+    Borrowed(&'a [u8]),
+    /// A span of a buffer that the reader no longer needs.
+    Owned(Vec<u8>, Range<usize>),
+}
+
+impl std::ops::Deref for Part<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Owned(bytes, span) => &bytes[span.clone()],
+        }
+    }
+}
 
 /// The members of a result that the router looks at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +135,23 @@ struct Progress {
     fields_seen: u16,
 }
 
+impl Progress {
+    /// Takes note of a member whose value has ended. `value` is whole if the member is one that matters.
+    fn note(&mut self, key: Key, span: Range<usize>, value: &[u8]) {
+        match key {
+            Key::Other => {}
+            Key::Id => self.id = Some(SmallVec::from_slice(value)),
+            // The last of a repeated key counts, as in most parsers.
+            _ => {
+                if let Some(earlier) = self.members.iter().position(|(other, _)| *other == key) {
+                    self.members.remove(earlier);
+                }
+                self.members.push((key, span));
+            }
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Reader {
     limit: usize,
@@ -142,6 +181,15 @@ impl Reader {
         self.held.extend_from_slice(bytes);
     }
 
+    /// Takes a chunk over if nothing else is held, which spares a copy.
+    pub(crate) fn push_whole(&mut self, chunk: Vec<u8>) {
+        if self.message.start == self.base + self.held.len() {
+            (self.held, self.base) = (chunk, self.message.start);
+        } else {
+            self.push(&chunk);
+        }
+    }
+
     /// Forgets what is held, and returns whether a message was left unfinished.
     pub fn reset(&mut self) -> bool {
         let unfinished = !matches!(self.expect, Expect::Message | Expect::Nothing);
@@ -164,11 +212,9 @@ impl Reader {
             self.message = Progress { start: self.cursor, ..Progress::default() };
         }
         let before = self.cursor;
-        while self.cursor < self.base + self.held.len() {
-            self.advance()?;
-            if matches!(self.expect, Expect::Nothing) {
-                return Ok(Some(Step::Message));
-            }
+        self.scan()?;
+        if matches!(self.expect, Expect::Nothing) {
+            return Ok(Some(Step::Message));
         }
         let size = self.cursor - self.message.start;
         if self.message.in_result && size > HOLD.min(self.limit / 2) && self.cursor > before {
@@ -180,97 +226,82 @@ impl Reader {
         }
     }
 
-    fn advance(&mut self) -> Result<(), Unreadable> {
-        let rest = &self.held[self.cursor - self.base..];
-        let byte = rest[0];
-        match &mut self.expect {
-            Expect::ValueEnd(skip) => {
-                let end = match skip {
-                    Some(skip) => skip.end(rest),
-                    None => {
-                        rest.iter().position(|byte| matches!(byte, b',' | b'}') || byte.is_ascii_whitespace())
+    /// Reads to the end of the current message, or of what is held.
+    fn scan(&mut self) -> Result<(), Unreadable> {
+        let Self { held, base, cursor, expect, key, token, message, .. } = self;
+        let end = *base + held.len();
+        let mut rest = &held[*cursor - *base..];
+        while let [byte, after @ ..] = rest {
+            let at = end - rest.len();
+            *expect = match (&mut *expect, byte) {
+                (Expect::ValueEnd(skip), _) => {
+                    let length = match skip {
+                        Some(skip) => skip.end(rest),
+                        None => rest.iter().position(|&byte| matches!(byte, b',' | b'}') || is_space(byte)),
+                    };
+                    let Some(length) = length else { break };
+                    message.note(
+                        *key,
+                        *token..at + length,
+                        &held[token.saturating_sub(*base)..at + length - *base],
+                    );
+                    (rest, *expect) = (&rest[length..], Expect::Comma);
+                    continue;
+                }
+                (Expect::KeyEnd, _) => {
+                    let Some(length) = rest.iter().position(|&byte| byte == b'"') else { break };
+                    let name = &held[*token - *base..at + length - *base];
+                    rest = &rest[length + 1..];
+                    // Unless the quote is escaped.
+                    if name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+                        (*key, *expect) = (Key::named(name, message.in_result), Expect::Colon);
                     }
-                };
-                self.cursor += end.unwrap_or(rest.len());
-                if end.is_some() {
-                    self.end_value();
+                    continue;
                 }
-                return Ok(());
-            }
-            Expect::KeyEnd => {
-                let quote = rest.iter().position(|&byte| byte == b'"');
-                self.cursor += quote.map_or(rest.len(), |quote| quote + 1);
-                if quote.is_some() {
-                    self.end_key();
+                (Expect::Message, b'{') => Expect::FirstKey,
+                // What stands between the messages of a batch, or of newline-delimited JSON.
+                (Expect::Message, b'[' | b',' | b']' | b' ' | b'\t' | b'\r' | b'\n') => {
+                    message.start = at + 1;
+                    Expect::Message
                 }
-                return Ok(());
-            }
-            _ => self.cursor += 1,
+                (Expect::FirstKey | Expect::Key, b'"') => {
+                    *token = at + 1;
+                    message.result_has_members |= message.in_result;
+                    Expect::KeyEnd
+                }
+                (Expect::Colon, b':') => Expect::Value,
+                (Expect::Value, b'{') if *key == Key::Result => {
+                    if message.result.replace(at..at + 1).is_some() {
+                        return Err(Unreadable::Malformed);
+                    }
+                    message.in_result = true;
+                    Expect::FirstKey
+                }
+                (Expect::Value, b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n') => {
+                    *token = at;
+                    if let Key::Field(field) = *key {
+                        message.fields_seen |= 1 << field as u16;
+                    }
+                    Expect::ValueEnd(Skip::after(*byte))
+                }
+                (Expect::Comma, b',') => Expect::Key,
+                (Expect::FirstKey | Expect::Comma, b'}') => match &mut message.result {
+                    Some(result) if message.in_result => {
+                        (result.end, message.in_result) = (at + 1, false);
+                        Expect::Comma
+                    }
+                    _ => {
+                        (*cursor, *expect) = (at + 1, Expect::Nothing);
+                        return Ok(());
+                    }
+                },
+                (unchanged, _) if is_space(*byte) => *unchanged,
+                _ => return Err(Unreadable::Malformed),
+            };
+            rest = after;
         }
-        if byte.is_ascii_whitespace() && !matches!(self.expect, Expect::Message) {
-            return Ok(());
-        }
-        self.expect = match (self.expect, byte) {
-            (Expect::Message, b'{') => Expect::FirstKey,
-            // What stands between the messages of a batch, or of newline-delimited JSON.
-            (Expect::Message, b'[' | b',' | b']' | b' ' | b'\t' | b'\r' | b'\n') => {
-                self.message.start = self.cursor;
-                Expect::Message
-            }
-            (Expect::FirstKey | Expect::Key, b'"') => {
-                self.token = self.cursor;
-                self.message.result_has_members |= self.message.in_result;
-                Expect::KeyEnd
-            }
-            (Expect::Colon, b':') => Expect::Value,
-            (Expect::Value, b'{') if self.key == Key::Result => {
-                if self.message.result.replace(self.cursor - 1..self.cursor).is_some() {
-                    return Err(Unreadable::Malformed);
-                }
-                self.message.in_result = true;
-                Expect::FirstKey
-            }
-            (Expect::Value, b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n') => {
-                self.token = self.cursor - 1;
-                Expect::ValueEnd(Skip::after(byte))
-            }
-            (Expect::Comma, b',') => Expect::Key,
-            (Expect::FirstKey | Expect::Comma, b'}') => match &mut self.message.result {
-                Some(result) if self.message.in_result => {
-                    (result.end, self.message.in_result) = (self.cursor, false);
-                    Expect::Comma
-                }
-                _ => Expect::Nothing,
-            },
-            _ => return Err(Unreadable::Malformed),
-        };
+        *cursor = end;
         Ok(())
-    }
-
-    /// At a quote inside a key, which ends it unless it is escaped.
-    fn end_key(&mut self) {
-        let name = self.slice(self.token..self.cursor - 1);
-        if name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-            self.key = Key::named(name, self.message.in_result);
-            self.expect = Expect::Colon;
-            if let Key::Field(field) = self.key {
-                self.message.fields_seen |= 1 << field as u16;
-            }
-        }
-    }
-
-    fn end_value(&mut self) {
-        let value = self.token..self.cursor;
-        match self.key {
-            Key::Other => {}
-            Key::Id => self.message.id = Some(SmallVec::from_slice(self.slice(value))),
-            key => {
-                // The last of a repeated key counts, as in most parsers.
-                self.message.members.retain(|(other, _)| *other != key);
-                self.message.members.push((key, value));
-            }
-        }
-        self.expect = Expect::Comma;
     }
 
     fn slice(&self, span: Range<usize>) -> &[u8] {
@@ -285,6 +316,13 @@ impl Reader {
     /// The message's members as JSON. A null counts as absent.
     pub fn id(&self) -> Option<&str> {
         str::from_utf8(self.message.id.as_ref()?).ok().filter(|id| *id != "null")
+    }
+
+    pub(crate) fn has_method(&self) -> bool {
+        self.message
+            .members
+            .iter()
+            .any(|(key, span)| *key == Key::Method && self.slice(span.clone()) != b"null")
     }
 
     pub fn method(&self) -> Option<&str> {
@@ -319,7 +357,7 @@ impl Reader {
 
     /// Writes what has come of the result and lets go of it. The closing brace is left to the caller, who may
     /// have members to add.
-    pub fn drain_result(&mut self, editor: &mut impl Editor, mut write: impl FnMut(&[u8])) {
+    pub fn drain_result(&mut self, editor: &mut impl Editor, mut write: impl FnMut(Part<'_>)) {
         let Some(result) = self.message.result.clone() else { return };
         let mut written = result.start;
         for (key, span) in std::mem::take(&mut self.message.members) {
@@ -327,13 +365,20 @@ impl Reader {
             let value = self.slice(span.clone());
             let wanted = editor.wants(field, value[0]).then(|| str::from_utf8(value).ok()).flatten();
             if let Some(replacement) = wanted.and_then(|value| editor.edit(field, value)) {
-                write(self.slice(written..span.start));
-                write(replacement.as_bytes());
+                write(Part::Borrowed(self.slice(written..span.start)));
+                write(Part::Borrowed(replacement.as_bytes()));
                 written = span.end;
             }
         }
         let end = if self.message.in_result { self.drainable(editor) } else { result.end - 1 };
-        write(self.slice(written..end));
+        let rest = self.slice(end..self.base + self.held.len());
+        if end - written >= MIN_OWNED_PART.max(rest.len()) {
+            let rest = rest.to_vec();
+            write(Part::Owned(std::mem::replace(&mut self.held, rest), written - self.base..end - self.base));
+            self.base = end;
+        } else {
+            write(Part::Borrowed(self.slice(written..end)));
+        }
         self.message.start = end;
         self.message.result = Some(end..result.end.max(end));
     }
@@ -383,7 +428,7 @@ mod tests {
             reader.push(chunk);
             peak = peak.max(reader.held.len());
             while let Some(step) = reader.step()? {
-                reader.drain_result(&mut MakePrivate, |part| result.extend_from_slice(part));
+                reader.drain_result(&mut MakePrivate, |part| result.extend_from_slice(&part));
                 if step == Step::Message {
                     let result = String::from_utf8(std::mem::take(&mut result)).unwrap();
                     messages.push((reader.id().unwrap_or_default().into(), result));

@@ -142,6 +142,8 @@ impl<'a> Envelope<'a> {
         check_length("method", Some(&method), MAX_NAME)?;
         check_length("name", name.as_deref(), MAX_NAME)?;
         check_length("uri", uri.as_deref(), MAX_URI)?;
+        // Each of a backend's progress events may be written anew around it.
+        check_length(meta::PROGRESS_TOKEN, meta.get(meta::PROGRESS_TOKEN), MAX_NAME)?;
         Ok(Message::Request(Request { id, method, params, meta, name, uri }))
     }
 }

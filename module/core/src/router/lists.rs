@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::context::Context;
 use super::{access, log_hourly};
-use crate::catalog::listing::{Kind, Listing};
+use crate::catalog::listing::{Contents, Kind, Listing};
 use crate::catalog::view::{Fetched, View};
 use crate::catalog::{Catalog, Source};
 use crate::host::{Failure, Host, LogLevel, Millis};
@@ -44,7 +44,8 @@ pub(super) async fn serve<H: Host>(
         Era::Stateless => {
             let offered = || view.listings().map(|(_, listing)| listing).filter(|listing| listing.supported);
             let is_whole = view.failures().next().is_none();
-            let stale_at = offered().map(|listing| listing.stale_at.unwrap_or(0)).min().filter(|_| is_whole);
+            let stale_at =
+                offered().map(|listing| listing.stale_at().unwrap_or(0)).min().filter(|_| is_whole);
             let ttl = stale_at.unwrap_or(0).saturating_sub(cx.host.now());
             let is_personal = catalog.has_scopes()
                 || !cx.settings().forwarding.is_empty()
@@ -58,7 +59,7 @@ pub(super) async fn serve<H: Host>(
             )
         }
     };
-    cx.reply.shared_result(&start, view.rendered(cx.era, cx.scopes()));
+    cx.reply.shared_result(&start, view.rendered());
     Ok(())
 }
 
@@ -90,7 +91,8 @@ pub(super) async fn view<H: Host>(
     let kept = router.worker.views.borrow_mut().get(key, cx.host.now()).filter(|_| keep != Keep::Nothing);
     let current = |source: usize| {
         let listing = kept.as_ref()?.fetched[source].as_ref()?.as_ref().ok()?;
-        let stale_at = listing.stale_at.unwrap_or(Millis::MAX).min(listing.fetched_at + settings.list_cache);
+        let stale_at =
+            listing.stale_at().unwrap_or(Millis::MAX).min(listing.fetched_at + settings.list_cache);
         (cx.host.now() < stale_at).then_some(listing)
     };
     let hit =
@@ -108,8 +110,8 @@ pub(super) async fn view<H: Host>(
     for (&source, answer) in sources.iter().zip(answers.await) {
         fetched[source] = Some(answer);
     }
-    let view = Rc::new(View::new(catalog.clone(), kind, cx.scopes(), fetched));
-    view.warnings().take(32).for_each(|warning| log_hourly(cx.host, LogLevel::Warn, &warning));
+    let warn = |warning: String| log_hourly(cx.host, LogLevel::Warn, &warning);
+    let view = Rc::new(View::new(catalog.clone(), kind, cx.era, cx.scopes(), fetched, warn));
     router.worker.views.borrow_mut().put(key, view.clone(), cx.host.now(), settings.list_cache);
     (view, true)
 }
@@ -126,33 +128,36 @@ fn view_key<H: Host>(cx: &Context<'_, H>, catalog: &Catalog, kind: Kind, sources
 }
 
 async fn fetch<H: Host>(cx: &Context<'_, H>, source: &Source, kind: Kind) -> Fetched {
+    let fetched_at = cx.host.now();
     let pages = cx.with_channel(source, 0, async |channel| {
         cx.report.backend_wait.start(cx.host.now());
-        match read_pages(channel, kind).await {
+        match read_pages(channel, kind, source.latest(kind)).await {
             // Whatever a server answers to a list that it never declared, it has none.
-            Err(_) if channel.link.lacks(kind.capability()) => Ok(Listing::new(cx.host.now())),
-            listing => listing,
+            Err(_) if channel.link.lacks(kind.capability()) => Ok(Rc::default()),
+            contents => contents,
         }
     });
     let late = || Err(Fault::Backend.because(format!("backend {} {}", source.location, Failure::TimedOut)));
-    let fetched =
-        wait::within(cx.host, cx.settings().list_timeout, pages).await.unwrap_or_else(late).map(Rc::new);
+    let contents = wait::within(cx.host, cx.settings().list_timeout, pages).await.unwrap_or_else(late);
     cx.report.backend_wait.stop(cx.host.now());
-    if let Err(error) = &fetched {
-        cx.account.report(&format!("{} lacks {}", kind.method(), source.location), error);
-    }
     if kind == Kind::Tools {
-        let (asked, latest) = &mut *source.latest_tools.borrow_mut();
-        *asked = Some(cx.host.now());
-        *latest = fetched.as_ref().ok().cloned().or(latest.take());
+        source.tools_asked_at.set(Some(cx.host.now()));
     }
-    fetched
+    let contents = contents.inspect_err(|error| {
+        cx.account.report(&format!("{} lacks {}", kind.method(), source.location), error)
+    })?;
+    source.set_latest(kind, Some(contents.clone()));
+    Ok(Listing { contents, fetched_at })
 }
 
-async fn read_pages<H: Host>(channel: &mut Channel<'_, H>, kind: Kind) -> Result<Listing, Error> {
-    let account = channel.account();
-    let mut listing = Listing::new(account.host.now());
-    let (mut budget, mut cursor) = (account.settings().max_message_size, None::<String>);
+/// Lists seldom change or differ between callers, so one with the bytes of the `latest` is not read again.
+async fn read_pages<H: Host>(
+    channel: &mut Channel<'_, H>,
+    kind: Kind,
+    latest: Option<Rc<Contents>>,
+) -> Result<Rc<Contents>, Error> {
+    let (mut contents, mut cursor) = (Contents::default(), None::<String>);
+    let mut budget = channel.account().settings().max_message_size;
     for _ in 0..MAX_PAGES {
         let params = cursor.as_ref().map_or("{}".into(), |cursor| format!(r#"{{"cursor":{cursor}}}"#));
         // An empty cursor is a valid one, but some servers write it for "no more".
@@ -160,7 +165,7 @@ async fn read_pages<H: Host>(channel: &mut Channel<'_, H>, kind: Kind) -> Result
         let result = match channel.ask(kind.method(), &params, &mut budget).await? {
             Ok(result) => result,
             Err(error) if may_be_past_the_end || cursor.is_none() && error.code == code::METHOD_NOT_FOUND => {
-                return Ok(listing);
+                return Ok(Rc::new(contents));
             }
             Err(error) => {
                 return Err(channel.failed(format_args!(
@@ -170,13 +175,19 @@ async fn read_pages<H: Host>(channel: &mut Channel<'_, H>, kind: Kind) -> Result
                 )));
             }
         };
-        let before = listing.items.len();
-        listing.era = channel.link.era;
-        let next =
-            listing.add_page(kind, &result).map_err(|_| channel.failed("sent a list that can't be read"))?;
-        let went_round = listing.items.len() == before && (may_be_past_the_end || next == cursor);
+        let is_unchanged = |latest: &&Rc<Contents>| {
+            latest.era == channel.link.era && latest.only_page.as_ref() == Some(&result)
+        };
+        if let Some(latest) = latest.as_ref().filter(|_| cursor.is_none()).filter(is_unchanged) {
+            return Ok(latest.clone());
+        }
+        let before = contents.items.len();
+        contents.era = channel.link.era;
+        let next = contents.add_page(kind, &result).map_err(|why| channel.failed(why))?;
+        let went_round = contents.items.len() == before && (may_be_past_the_end || next == cursor);
         if next.is_none() || went_round {
-            return Ok(listing);
+            contents.only_page = cursor.is_none().then_some(result);
+            return Ok(Rc::new(contents));
         }
         cursor = next;
     }

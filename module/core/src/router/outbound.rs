@@ -56,19 +56,18 @@ pub(super) fn write<'r, H: Host>(cx: &Context<'_, H>, call: &Call<'_, 'r>, link:
     let mut params = Writer::open(message.key("params"));
     for (key, value) in request.params.iter() {
         match (key, call.subject) {
-            ("name", Subject::Tool | Subject::Prompt) | ("uri", Subject::Resource) => {
-                params.text(key, &call.target.name)
-            }
-            ("ref", Subject::Completion(kind)) => params.member(key, &reference(kind, &call.target.name)),
+            ("name", Subject::Tool | Subject::Prompt) => params.text("name", &call.target.name),
+            ("uri", Subject::Resource) => params.text("uri", &call.target.name),
+            ("ref", Subject::Completion(kind)) => params.foreign(key, &reference(kind, &call.target.name)),
             ("inputResponses", _) if both_stateless => {
                 if let Some(responses) = consent::without_our_responses(value) {
-                    params.member(key, &responses);
+                    params.foreign(key, &responses);
                 }
             }
-            ("requestState", _) if both_stateless => params.member(key, value),
+            ("requestState", _) if both_stateless => params.foreign(key, value),
             // No tasks are relayed, and a server that offers none must run the request as usual.
             ("arguments" | "_meta" | "task" | "inputResponses" | "requestState", _) => {}
-            _ => params.member(key, value),
+            _ => params.foreign(key, value),
         }
     }
     if let Some(state) = &call.state {
@@ -104,11 +103,11 @@ fn write_meta<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, link: &Link, mu
     let both_stateless = (cx.era, link.era) == (Era::Stateless, Era::Stateless);
     for (key, value) in call.request.meta.iter() {
         match (key, &call.own_id) {
-            (meta::CAPABILITIES, _) if both_stateless => writer.member(key, &protocol::without_tasks(value)),
+            (meta::CAPABILITIES, _) if both_stateless => writer.foreign(key, &protocol::without_tasks(value)),
             (meta::VERSION | meta::CAPABILITIES | meta::CLIENT_INFO | meta::LOG_LEVEL, _)
                 if !both_stateless => {}
-            (meta::PROGRESS_TOKEN, Some(id)) if link.era == Era::Session => writer.member(key, id),
-            _ => writer.member(key, value),
+            (meta::PROGRESS_TOKEN, Some(id)) if link.era == Era::Session => writer.foreign(key, id),
+            _ => writer.foreign(key, value),
         }
     }
     if let (Some(session), Era::Stateless) = (&cx.session, link.era) {

@@ -7,18 +7,18 @@ use super::context::Context;
 use super::lists::{self, Keep};
 use super::resolve::Target;
 use crate::catalog::Catalog;
-use crate::catalog::listing::{Kind, Listing};
+use crate::catalog::listing::{Contents, Kind};
 use crate::host::Host;
 use crate::protocol::mirror::Param;
 use crate::protocol::request::Request;
 use crate::protocol::{Error, Fault};
 
-fn in_listing(listing: &Listing, target: &Target<'_>) -> Vec<Param> {
+fn in_listing(listing: &Contents, target: &Target<'_>) -> Vec<Param> {
     listing.item(&target.name).and_then(|item| item.params.clone().ok()).unwrap_or_default()
 }
 
 fn as_last_listed(target: &Target<'_>) -> Option<Vec<Param>> {
-    Some(in_listing(target.source.latest_tools.borrow().1.as_ref()?, target))
+    Some(in_listing(&*target.source.latest(Kind::Tools)?, target))
 }
 
 async fn as_listed_for_caller<H: Host>(

@@ -4,6 +4,7 @@ use super::adapt::Adapter;
 use super::context::Context;
 use super::outbound::{Call, Subject};
 use super::{consent, lists, questions};
+use crate::catalog::listing::Kind;
 use crate::host::Host;
 use crate::json::{self, Object};
 use crate::protocol::error::{code, status_of};
@@ -90,7 +91,7 @@ fn write_result<H: Host>(
     if !std::mem::replace(&mut messages.committed, true) {
         cx.reply.begin_answer(200, "result", messages.reader.result().map_or(0, <[u8]>::len));
     }
-    messages.reader.drain_result(adapter, |json| cx.reply.push(json));
+    messages.reader.drain_result(adapter, |part| cx.reply.push_part(part));
 }
 
 /// A backend's own error, in the client's era.
@@ -130,7 +131,7 @@ pub(super) fn error<H: Host>(
         }
         (Era::Session, code::HEADER_MISMATCH) => {
             // The tool's schema has changed since we read which arguments to mirror.
-            source.latest_tools.take();
+            source.set_latest(Kind::Tools, None);
             lists::invalidate(cx);
             recode(code::INTERNAL, None)
         }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use super::report::Report;
 use crate::host::{Chunk, Flush, Host, Millis, ResponseHead};
+use crate::protocol::reader::Part;
 use crate::protocol::{self, Era, Error, Outcome};
 
 /// Shorter than the idle timeouts of common balancers.
@@ -40,7 +41,11 @@ pub(super) struct Reply<'a, H> {
     /// Settled by the first message. Until then an error can still choose the status.
     format: Cell<Option<Format>>,
     stage: Cell<Stage>,
+    /// What goes out before `unsent`: large pieces, which are not copied.
+    queued: RefCell<Vec<Chunk>>,
     unsent: RefCell<Vec<u8>>,
+    /// Spares each event an allocation.
+    scratch: Cell<String>,
     head_is_sent: Cell<bool>,
     last_write: Cell<Millis>,
 }
@@ -70,7 +75,9 @@ impl<'a, H: Host> Reply<'a, H> {
             mirrors_events: Cell::new(false),
             format: Cell::new(None),
             stage: Cell::new(Stage::BetweenMessages),
+            queued: RefCell::default(),
             unsent: RefCell::default(),
+            scratch: Cell::default(),
             head_is_sent: Cell::new(false),
             last_write: Cell::new(host.now()),
         }
@@ -110,15 +117,8 @@ impl<'a, H: Host> Reply<'a, H> {
     pub(super) fn shared_result(&self, start: &str, rest: &Rc<Vec<u8>>) {
         self.begin_answer(200, "result", start.len());
         self.push(start.as_bytes());
-        self.report.outcome.set(Some(Outcome::Ok));
-        self.stage.set(Stage::Ended);
-        let (start, is_event) = (self.unsent.take(), self.format.get() == Some(Format::Events));
-        self.send_head(200, &[], Some(start.len() + rest.len() + if is_event { 2 } else { 0 }));
-        self.host.write(Chunk::Owned(start), Flush::Later);
-        self.host.write(Chunk::Shared(rest.clone()), if is_event { Flush::Later } else { Flush::Last });
-        if is_event {
-            self.host.write(Chunk::Owned(b"\n\n".into()), Flush::Last);
-        }
+        self.enqueue(Chunk::Shared(rest.clone()));
+        self.end(Outcome::Ok, 200, &[]);
     }
 
     /// Writes the answer up to its value, of which about `size` bytes will follow at once.
@@ -128,7 +128,7 @@ impl<'a, H: Host> Reply<'a, H> {
         self.format.set(Some(format));
         self.stage.set(Stage::InAnswer);
         let mut unsent = self.unsent.borrow_mut();
-        unsent.reserve(size + 256);
+        unsent.reserve(size.min(4096) + 256);
         if format == Format::Events {
             unsent.extend_from_slice(EVENT_START);
         }
@@ -151,6 +151,34 @@ impl<'a, H: Host> Reply<'a, H> {
         unsent.extend_from_slice(json);
     }
 
+    pub(super) fn push_part(&self, part: Part<'_>) {
+        let is_event = self.format.get() == Some(Format::Events);
+        match part {
+            Part::Owned(bytes, span)
+                if !is_event || memchr::memchr2(b'\r', b'\n', &bytes[span.clone()]).is_none() =>
+            {
+                self.enqueue(Chunk::Owned(bytes, span));
+            }
+            _ => self.push(&part),
+        }
+    }
+
+    fn enqueue(&self, chunk: Chunk) {
+        let before = Some(self.unsent.take()).filter(|before| !before.is_empty());
+        self.queued.borrow_mut().extend(before.map(Chunk::from).into_iter().chain([chunk]));
+    }
+
+    /// Hands all that has been written to the host. `status` and `headers` count if nothing has been sent yet.
+    fn transmit(&self, status: u16, headers: &[(&'static str, &str)], flush: Flush) {
+        let (mut queued, unsent) = (self.queued.take(), self.unsent.take());
+        let length = queued.iter().map(|chunk| chunk.len()).sum::<usize>() + unsent.len();
+        self.send_head(status, headers, (flush == Flush::Last).then_some(length));
+        let last = queued.pop_if(|_| unsent.is_empty()).unwrap_or(unsent.into());
+        queued.into_iter().for_each(|chunk| self.host.write(chunk, Flush::Later));
+        self.host.write(last, flush);
+        self.last_write.set(self.host.now());
+    }
+
     /// Starts the stream of events now, whatever the client said that it accepts.
     pub(super) fn open_stream(&self) {
         self.format.set(Some(Format::Events));
@@ -163,9 +191,17 @@ impl<'a, H: Host> Reply<'a, H> {
             return;
         }
         self.format.set(Some(Format::Events));
+        let mut start = self.scratch.take();
+        start.clear();
+        protocol::start_message(&mut start, id, method);
         self.unsent.borrow_mut().extend_from_slice(EVENT_START);
-        self.push(protocol::message(id, method, params).as_bytes());
-        self.unsent.borrow_mut().extend_from_slice(b"\n\n");
+        self.push(start.as_bytes());
+        self.scratch.set(start);
+        if let Some(params) = params {
+            self.unsent.borrow_mut().extend_from_slice(br#","params":"#);
+            self.push(params.as_bytes());
+        }
+        self.unsent.borrow_mut().extend_from_slice(b"}\n\n");
     }
 
     /// Sends what has been written, and waits until the client has taken it.
@@ -175,10 +211,8 @@ impl<'a, H: Host> Reply<'a, H> {
     }
 
     pub(super) fn send(&self) {
-        if !self.unsent.borrow().is_empty() {
-            self.send_head(200, &[], None);
-            self.host.write(Chunk::Owned(self.unsent.take()), Flush::Now);
-            self.last_write.set(self.host.now());
+        if !self.unsent.borrow().is_empty() || !self.queued.borrow().is_empty() {
+            self.transmit(200, &[], Flush::Now);
         }
     }
 
@@ -205,13 +239,11 @@ impl<'a, H: Host> Reply<'a, H> {
     /// Ends the response. `status` and `headers` count if none of it has been sent.
     pub(super) fn end(&self, outcome: Outcome, status: u16, headers: &[(&'static str, &str)]) {
         self.report.outcome.set(Some(outcome));
-        let mut rest = self.unsent.take();
         let is_stream = self.format.get() == Some(Format::Events);
         if self.stage.replace(Stage::Ended) == Stage::InAnswer && is_stream {
-            rest.extend_from_slice(b"\n\n");
+            self.unsent.borrow_mut().extend_from_slice(b"\n\n");
         }
-        self.send_head(if is_stream { 200 } else { status }, headers, Some(rest.len()));
-        self.host.write(Chunk::Owned(rest), Flush::Last);
+        self.transmit(if is_stream { 200 } else { status }, headers, Flush::Last);
     }
 
     /// Answers with an error, wherever the response has got to.
@@ -228,7 +260,7 @@ impl<'a, H: Host> Reply<'a, H> {
                 self.report.outcome.set(Some(outcome));
                 return self.host.abort();
             }
-            (Stage::InAnswer, _) => self.unsent.borrow_mut().clear(),
+            (Stage::InAnswer, _) => _ = (self.queued.take(), self.unsent.take()),
         }
         // Where no JSON-RPC answer is awaited, only the status can tell of a failure.
         let status = match (status, self.id, outcome) {

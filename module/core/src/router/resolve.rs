@@ -60,8 +60,8 @@ pub(super) fn expected(catalog: &Catalog, message: &Message<'_>) -> Option<Rc<Ba
 }
 
 fn is_listed(catalog: &Catalog, claim: &Claim<'_>) -> bool {
-    let latest = catalog.sources[claim.source].latest_tools.borrow();
-    latest.1.as_ref().and_then(|listing| listing.item(claim.original)).is_some_and(|item| !item.needs_task)
+    let latest = catalog.sources[claim.source].latest(Kind::Tools);
+    latest.is_some_and(|list| list.item(claim.original).is_some_and(|item| list.can_offer(item)))
 }
 
 pub(super) async fn tool<'a, H: Host>(
@@ -82,7 +82,7 @@ pub(super) async fn tool<'a, H: Host>(
     }
     let claims = permitted_claims(cx, catalog, Kind::Tools, name)?;
     let was_asked = |source: &Source| {
-        source.latest_tools.borrow().0.is_some_and(|at| cx.host.now() < at + RIVALS_CHECKED_FOR)
+        source.tools_asked_at.get().is_some_and(|at| cx.host.now() < at + RIVALS_CHECKED_FOR)
     };
     let mut listed = claims.iter().filter(|claim| is_listed(catalog, claim));
     let target = match (listed.next(), listed.next()) {

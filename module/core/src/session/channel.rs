@@ -169,6 +169,7 @@ impl<'a, H: Host> Channel<'a, H> {
             );
             account.log(LogLevel::Warn, message);
         }
+        metrics::RETRIES.count(account.host, [&account.router.id, location]);
         self.link = link;
         Ok(opened)
     }

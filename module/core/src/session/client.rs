@@ -87,7 +87,9 @@ impl Session {
         headers: Headers,
     ) -> Result<Self, Error> {
         let limit = account.settings().max_sessions;
-        if count_session(account, 0) >= limit {
+        // Counted before the store is asked, so that many at once can't pass the limit.
+        let counted = Counted(account);
+        if count_session(account, 1) > limit {
             return Err(Fault::TooMany.because(format!(
                 "this user has opened {limit} sessions, the most that mcp_max_sessions allows"
             )));
@@ -104,7 +106,7 @@ impl Session {
             let stored = store.put(&session.id, OUR_KEY, &session.record.profile).await;
             stored.inspect_err(|_| account.host.table(|table| table.remove(session.key)))?;
         }
-        count_session(account, 1);
+        std::mem::forget(counted);
         metrics::SESSIONS.count(account.host, [&account.router.id, "opened"]);
         Ok(session)
     }
@@ -258,6 +260,15 @@ impl Session {
     fn forget<'b, H: Host>(&self, account: Account<'_, H>, backends: impl Iterator<Item = &'b Rc<Backend>>) {
         account.host.table(|table| table.remove(self.key));
         backends.for_each(|backend| LinkSlot::of_session(account, self, backend).remove());
+    }
+}
+
+/// Takes a session off its user's count again, unless it is forgotten once the session is open.
+struct Counted<'a, H: Host>(Account<'a, H>);
+
+impl<H: Host> Drop for Counted<'_, H> {
+    fn drop(&mut self) {
+        count_session(self.0, -1);
     }
 }
 

@@ -17,6 +17,8 @@ const MAX_RESUMPTIONS: usize = 1000;
 const MAX_OWN_ANSWERS: usize = 1000;
 const MAX_RESUMPTIONS_WITHOUT_NEWS: usize = 3;
 const MAX_RETRY_WAIT: Millis = 30_000;
+/// Sealed, it still has to fit the limit on a client's ids.
+const MAX_QUESTION_ID: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Received {
@@ -70,16 +72,21 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
         while let Some(step) = self.incoming.messages.step().map_err(|error| self.channel.failed(error))? {
             let reader = self.reader();
             let is_ours = || self.id.is_some_and(|sent| id::answers(sent, reader.id()));
-            return Ok(Some(match (step, reader.method()) {
-                (Step::Message, Some(_)) if reader.id().is_some() => Received::Question,
-                (Step::Message, Some(_)) => Received::Notification,
-                (Step::Message, None)
+            return Ok(Some(match (step, reader.has_method()) {
+                (Step::Message, true) if reader.id().is_some_and(|id| id.len() > MAX_QUESTION_ID) => {
+                    return Err(self.channel.failed(format_args!(
+                        "asked a question whose id is longer than {MAX_QUESTION_ID} bytes"
+                    )));
+                }
+                (Step::Message, true) if reader.id().is_some() => Received::Question,
+                (Step::Message, true) => Received::Notification,
+                (Step::Message, false)
                     if is_ours()
                         && (reader.id().or(reader.error()).is_some() || reader.result().is_some()) =>
                 {
                     Received::Answer
                 }
-                (Step::LargeResult, None) if is_ours() => Received::LargeResult,
+                (Step::LargeResult, false) if is_ours() => Received::LargeResult,
                 _ if self.incoming.messages.committed => {
                     return Err(self.channel.failed("answered with another request's id"));
                 }
