@@ -185,7 +185,8 @@ async fn a_backend_that_forgets_a_session_shows_as_a_loss_and_as_retries() {
 
     let scrape = Scrape::of(&nginx).await;
     assert_eq!(by_outcome(&scrape, "mcp_backend_sessions_total", ["opened", "lost"]), [2.0, 1.0]);
-    assert_eq!(scrape.sum("mcp_retries_total", &[("server", "team"), ("backend", "/_a")]), 3.0);
+    // Three tries at other replicas, and the one on the new session.
+    assert_eq!(scrape.sum("mcp_retries_total", &[("server", "team"), ("backend", "/_a")]), 4.0);
 }
 
 #[tokio::test]
