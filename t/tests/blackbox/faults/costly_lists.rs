@@ -20,7 +20,7 @@ async fn ask(method: &str, params: Value, list: String) -> Response {
 }
 
 async fn assert_survives_tools(tools: String) {
-    let response = ask("tools/list", json!({}), format!(r#"{{"tools":[{tools}]}}"#)).await;
+    let response = ask("tools/list", json!({}), format!(r#"{{"tools":[{{"name":"echo"}},{tools}]}}"#)).await;
     assert!(!response.aborted && response.body_text().contains(r#""name":"echo""#), "{response:?}");
 }
 
@@ -55,6 +55,14 @@ async fn many_arguments_below_one_long_name() {
 async fn a_mirrored_argument_beside_a_great_many_values() {
     let values = r#"{"":0},"#.repeat(1_000_000);
     assert_survives_schema(format!(r#""properties":{{{}}},"examples":[{values}0]"#, mirrored(0))).await;
+}
+
+#[tokio::test]
+async fn many_tools_that_each_have_a_deep_schema_with_a_mirrored_argument() {
+    let innermost = format!("{},{}", joined(10_000, |number| format!(r#""q{number}":{{}}"#)), mirrored(0));
+    let properties = (0..10).fold(innermost, |inner, _| format!(r#""a":{{"properties":{{{inner}}}}}"#));
+    let tool = |number| format!(r#"{{"name":"t{number}","inputSchema":{{"properties":{{{properties}}}}}}}"#);
+    assert_survives_tools(joined(50, tool)).await;
 }
 
 #[tokio::test]

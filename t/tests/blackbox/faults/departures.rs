@@ -158,7 +158,10 @@ impl SlowName {
         let resolver = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let url = format!("http://backend.test:{}/mcp", backend.address().port());
         let location = Location::new("/a", &url).resolver(resolver.local_addr().unwrap());
-        Self { gateway: Site::at(location).http(directives).start().await, backend, resolver, dns }
+        let gateway = Site::at(location).http(directives).start().await;
+        // nginx may have asked again by the time that its first query is answered.
+        gateway.allow_log("*DNS response for backend.test");
+        Self { gateway, backend, resolver, dns }
     }
 
     async fn is_asked(&self) {

@@ -1,7 +1,9 @@
 //! Each limit: what is just within it works, and what is just past it gets a clear refusal. Memory is capped.
 
 use futures_util::future::join_all;
-use mcp_router_tests::{Client, Gateway, Mapping, Mock, Nginx, Reply, Response, Site, eventually, line};
+use mcp_router_tests::{
+    Backend, Client, Gateway, Mapping, Mock, Nginx, Reply, Response, Site, eventually, line,
+};
 use serde_json::{Map, Value, json};
 
 use super::{MEGABYTE, echo, echoing, plain, tool, user};
@@ -19,11 +21,13 @@ fn assert_refused_with(response: &Response, status: u16, cause: &str) {
     assert!(message.contains(cause), "{message}");
 }
 
-/// Why the list's one backend is missing from it, if it is.
-async fn list_failure(client: &Client) -> Option<String> {
-    client.list_tools().await.result()["_meta"]["mcp-router/unavailable"][0]["reason"]
-        .as_str()
-        .map(String::from)
+/// Asserts that a list is whole, or else that its backend is missing for `cause`.
+async fn assert_list(client: &Client, cause: Option<&str>) {
+    let missing = client.list_tools().await.result()["_meta"]["mcp-router/unavailable"].take();
+    match cause {
+        None => assert!(missing.is_null(), "{missing}"),
+        Some(cause) => assert!(missing.to_string().contains(cause), "no {cause} in {missing}"),
+    }
 }
 
 #[tokio::test]
@@ -54,7 +58,7 @@ async fn json_nests_512_deep() {
 }
 
 #[tokio::test]
-async fn an_id_and_a_name_take_1_kb_and_a_uri_8_kb() {
+async fn an_id_a_progress_token_and_a_name_take_1_kb_and_a_uri_8_kb() {
     let backend = Mock::mcp(|request| match request.rpc_method().as_str() {
         "resources/list" => request.result(json!({"resources": [{"name": "a", "uri": "u".repeat(8192)}]})),
         "resources/read" => request.result(json!({"contents": []})),
@@ -67,14 +71,21 @@ async fn an_id_and_a_name_take_1_kb_and_a_uri_8_kb() {
     let alice = gateway.session("alice").await;
     let call = |id: &str, name: &str| json!({"id": id, "method": "tools/call", "params": {"name": name}});
     let read = async |length| alice.request("resources/read", json!({"uri": "u".repeat(length)})).await;
+    let follow = async |length| {
+        alice
+            .request("tools/call", json!({"name": "echo", "_meta": {"progressToken": "t".repeat(length)}}))
+            .await
+    };
 
     // An id's quotes count.
     alice.send(&call(&"é".repeat(511), &name)).await.result();
     read(8192).await.result();
+    follow(1022).await.result();
 
     assert_refused_with(&alice.send(&call(&"i".repeat(1023), "echo")).await, 400, "1024");
     assert_refused_with(&alice.send(&call("1", &format!("{name}x"))).await, 400, "1024");
     assert_refused_with(&alice.request(&"m".repeat(1025), json!({})).await, 400, "1024");
+    assert_refused_with(&follow(1025).await, 400, "1024");
     assert_refused_with(&read(8193).await, 400, "8192");
 }
 
@@ -140,10 +151,44 @@ async fn a_list_has_100_pages_and_16_mb_in_all() {
         (16, MEGABYTE, Some("mcp_max_message_size")),
     ] {
         paginate(&backend, pages, size);
-        let failure = list_failure(&alice).await;
-        assert_eq!(failure.is_some(), cause.is_some(), "{pages} pages of {size} bytes: {failure:?}");
-        assert!(failure.unwrap_or_default().contains(cause.unwrap_or_default()));
+        assert_list(&alice, cause).await;
     }
+}
+
+#[tokio::test]
+async fn a_list_has_50_000_items_and_a_cursor_8_kb() {
+    let backend = echoing();
+    let gateway = capped(Site::over(&backend).router("mcp_list_cache off; mcp_list_timeout 1h;")).await;
+    let alice = gateway.session("alice").await;
+
+    // A cursor's quotes count.
+    for (items, cursor, cause) in
+        [(50_000, 1, None), (50_001, 1, Some("50000")), (1, 8190, None), (1, 8193, Some("8192"))]
+    {
+        let tools: Vec<_> = (0..items).map(|number| format!(r#"{{"name":"t{number}"}}"#)).collect();
+        let page = format!(r#"{{"tools":[{}],"nextCursor":"{}"}}"#, tools.join(","), "c".repeat(cursor));
+        backend.intercept_method("tools/list", move |request| {
+            request.result(if request.text().contains("cursor") { r#"{"tools":[]}"# } else { &page })
+        });
+        assert_list(&alice, cause).await;
+    }
+}
+
+#[tokio::test]
+async fn a_tool_mirrors_32_arguments() {
+    let backend = Backend::modern("a");
+    backend.intercept_method("tools/list", |request| {
+        let argument = |n| (format!("p{n}"), json!({"type": "string", "x-mcp-header": format!("h{n}")}));
+        let tools = [32, 33].map(|count| {
+            let properties: Map<_, _> = (0..count).map(argument).collect();
+            json!({"name": count.to_string(), "inputSchema": {"type": "object", "properties": properties}})
+        });
+        request.result(json!({"tools": tools}))
+    });
+    let nginx = Nginx::start(plain(&backend, "")).await;
+    nginx.expect_log("mcp_router: *33*x-mcp-header");
+
+    assert_eq!(user(&nginx, 0).stateless().tool_names().await, ["a_32"]);
 }
 
 #[tokio::test]
@@ -157,7 +202,7 @@ async fn a_server_has_256_backends() {
     let gateway = capped(site.router("mcp_list_timeout 1h; mcp_subrequest_timeout 1h;")).await;
     gateway.expect_log("past.json*256 backends");
 
-    assert_eq!(list_failure(&gateway.session("alice").await).await, None);
+    assert_list(&gateway.session("alice").await, None).await;
     assert_eq!(backend.count("tools/list"), 256);
 
     gateway.client("alice").at(gateway.endpoint("past")).stateless().list_tools().await.assert_refused(500);
