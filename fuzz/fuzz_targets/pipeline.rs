@@ -16,13 +16,23 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 fn router() -> Rc<Router> {
-    let backend = |name: &str| Backend { location: Location { name: name.into(), handle: 0 }, egress: None, forwarding: Default::default() };
+    let backend = |name: &str| Backend {
+        location: Location { name: name.into(), handle: 0 },
+        egress: None,
+        forwarding: Default::default(),
+    };
     let backends: Backends = ["/a", "/b"].map(|name| (name.into(), Ok(Rc::new(backend(name))))).into();
     let mut catalog = Catalog::default();
     for name in ["/a", "/b"] {
         catalog.add_import(Import::default(), name, &backends).unwrap();
     }
-    let settings = Settings { session_retries: 1, session_timeout: 3000, list_timeout: 500, subrequest_timeout: 500, ..Settings::default() };
+    let settings = Settings {
+        session_retries: 1,
+        session_timeout: 3000,
+        list_timeout: 500,
+        subrequest_timeout: 500,
+        ..Settings::default()
+    };
     let router = Router::new("fuzz".into(), settings, Rc::default());
     router.set_catalog(catalog);
     Rc::new(router)
@@ -51,9 +61,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let version = ["2025-03-26", "2025-11-25"][seed.len() % 2];
     world.spawn(async move {
         let (router, message) = (router(), serde_json::from_slice::<Value>(&body).unwrap_or_default());
-        let initialize = format!(r#"{{"id":0,"method":"initialize","params":{{"protocolVersion":"{version}"}}}}"#);
+        let initialize =
+            format!(r#"{{"id":0,"method":"initialize","params":{{"protocolVersion":"{version}"}}}}"#);
         let session = client.post(&router, "user", &[], initialize.as_bytes()).await.headers[0].1.clone();
-        let (params, text) = (&message["params"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let (params, text) =
+            (&message["params"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
         let headers = [
             ("mcp-session-id", &*session),
             ("mcp-protocol-version", &text(&params["_meta"]["io.modelcontextprotocol/protocolVersion"])),

@@ -51,6 +51,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         && message["result"].is_object()
         && !body.contains(&b'\\')
     {
-        assert_eq!(serde_json::from_slice::<Value>(&[result, &b"}"[..]].concat()).unwrap(), message["result"]);
+        assert_eq!(
+            serde_json::from_slice::<Value>(&[result, &b"}"[..]].concat()).unwrap(),
+            message["result"]
+        );
     }
 });

@@ -14,7 +14,9 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     assert!(header.bytes().all(|byte| (b' '..=b'~').contains(&byte)));
 
     // serde_json's own values refuse numbers out of range, which the router passes on as text.
-    let (Ok(authorised), Ok(sent)) = (serde_json::from_str::<Value>(&header), serde_json::from_slice::<Value>(body)) else {
+    let (Ok(authorised), Ok(sent)) =
+        (serde_json::from_str::<Value>(&header), serde_json::from_slice::<Value>(body))
+    else {
         return assert!(serde_json::from_str::<&serde_json::value::RawValue>(&header).is_ok());
     };
     if authorised["method"] != "ping" && sent["method"] != "server/discover" {

@@ -2,6 +2,8 @@
 
 mod token;
 
+use std::pin::pin;
+
 use serde::Deserialize;
 
 pub use self::token::ServiceKey;
@@ -111,7 +113,7 @@ pub(crate) async fn issue_token(
         let status = wait::status(&mut exchange).await?;
         wait::short_body(&mut exchange).await.map(|_| status)
     };
-    let status = wait::within(host, timeout, answer).await.unwrap_or(Err(Failure::TimedOut));
+    let status = wait::within(host, timeout, pin!(answer)).await.unwrap_or(Err(Failure::TimedOut));
     let failed = |fault: Fault, why: &dyn std::fmt::Display| {
         fault.because(format!("no credential for {}: {} {why}", egress.server_path, issuer.name))
     };

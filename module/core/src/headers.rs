@@ -73,17 +73,18 @@ pub fn impose(head: &[u8], imposed: &[u8], output: &mut [u8]) -> Option<usize> {
     );
     write(b" HTTP/1.1\r\n");
 
-    let imposed: SmallVec<[_; 12]> = lines(imposed).collect();
-    let is_replaced = |name: &[u8]| imposed.iter().any(|(other, _)| other.eq_ignore_ascii_case(name));
-    let is_cookie = |name: &[u8]| name.eq_ignore_ascii_case(b"cookie");
-    let mut own = lines(own);
-    let mut cookies = SmallVec::<[&[u8]; 2]>::new();
-    let kept = own.by_ref().filter(|(name, _)| is_cookie(name) || !is_replaced(name));
-    for (name, value) in kept.chain(imposed.iter().copied()) {
-        if is_cookie(name) {
-            cookies.push(value);
-        } else if !name.eq_ignore_ascii_case(b"connection") {
-            [name, b": ", value, b"\r\n"].into_iter().for_each(&mut write);
+    let is_cookie = |line: &Line| line.name().eq_ignore_ascii_case(b"cookie");
+    let imposed: SmallVec<[Line; 12]> = Lines(imposed).collect();
+    let is_replaced =
+        |line: &Line| imposed.iter().any(|other| other.name().eq_ignore_ascii_case(line.name()));
+    let (mut own, mut cookies) = (Lines(own), SmallVec::<[&[u8]; 2]>::new());
+    for line in
+        own.by_ref().filter(|line| is_cookie(line) || !is_replaced(line)).chain(imposed.iter().copied())
+    {
+        if is_cookie(&line) {
+            cookies.push(line.value());
+        } else if !line.name().eq_ignore_ascii_case(b"connection") {
+            write(line.whole);
         }
     }
     // A balancer's cookie joins a configured or vended one: HTTP/1 allows one such line.
@@ -91,29 +92,43 @@ pub fn impose(head: &[u8], imposed: &[u8], output: &mut [u8]) -> Option<usize> {
         [b"Cookie: ", &cookies.join(&b"; "[..])[..], b"\r\n"].into_iter().for_each(&mut write);
     }
     // The empty line, and any `proxy_set_body`.
-    own.rest.starts_with(b"\r\n").then(|| write(own.rest))?;
+    own.0.starts_with(b"\r\n").then(|| write(own.0))?;
     Some(length)
 }
 
 /// The names and values of `Name: value\r\n` lines, up to the first line of another form.
-pub fn lines(text: &[u8]) -> Lines<'_> {
-    Lines { rest: text }
+pub fn lines(text: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
+    Lines(text).map(|line| (line.name(), line.value()))
 }
 
-#[derive(Clone)]
-pub struct Lines<'a> {
-    rest: &'a [u8],
+#[derive(Clone, Copy)]
+struct Line<'a> {
+    whole: &'a [u8],
+    colon: usize,
 }
+
+impl<'a> Line<'a> {
+    fn name(self) -> &'a [u8] {
+        &self.whole[..self.colon]
+    }
+
+    fn value(self) -> &'a [u8] {
+        &self.whole[self.colon + 2..self.whole.len() - 2]
+    }
+}
+
+/// Holds the text that is left.
+#[derive(Clone)]
+struct Lines<'a>(&'a [u8]);
 
 impl<'a> Iterator for Lines<'a> {
-    type Item = (&'a [u8], &'a [u8]);
+    type Item = Line<'a>;
 
-    fn next(&mut self) -> Option<Self::Item> {
-        let (line, rest) = self.rest.split_at(memchr::memchr(b'\n', self.rest)? + 1);
-        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':')?);
-        let value = value.strip_prefix(b": ")?.strip_suffix(b"\r\n")?;
-        self.rest = rest;
-        Some((name, value))
+    fn next(&mut self) -> Option<Line<'a>> {
+        let (whole, rest) = self.0.split_at(memchr::memchr(b'\n', self.0)? + 1);
+        let colon = memchr::memchr(b':', self.0)?;
+        matches!(whole.get(colon..)?, [b':', b' ', .., b'\r', b'\n']).then(|| self.0 = rest)?;
+        Some(Line { whole, colon })
     }
 }
 

@@ -7,7 +7,7 @@ pub(crate) mod id;
 pub mod incoming;
 pub(crate) mod mirror;
 pub mod reader;
-pub mod request;
+pub(crate) mod request;
 
 use std::borrow::Cow;
 

@@ -8,13 +8,15 @@ use crate::host::{Exchange, Failure, Host, Millis, Outgoing};
 
 pub(crate) fn sleep(host: &impl Host, time: Millis) -> impl Future<Output = ()> {
     let deadline = host.now() + time;
-    poll_fn(move |_| {
-        if host.now() >= deadline {
-            return Poll::Ready(());
-        }
-        host.wake_at(deadline);
-        Poll::Pending
-    })
+    poll_fn(move |_| poll_deadline(host, deadline))
+}
+
+fn poll_deadline(host: &impl Host, deadline: Millis) -> Poll<()> {
+    if host.now() >= deadline {
+        return Poll::Ready(());
+    }
+    host.wake_at(deadline);
+    Poll::Pending
 }
 
 /// The output of whichever ends first. The other is left unfinished.
@@ -28,14 +30,18 @@ pub(crate) fn race<T>(
     })
 }
 
-/// `None` if `work` takes longer than `time`.
-pub(crate) async fn within<T>(host: &impl Host, time: Millis, work: impl Future<Output = T>) -> Option<T> {
-    let (mut work, mut timer) = (pin!(work), pin!(sleep(host, time)));
-    poll_fn(|context| match work.as_mut().poll(context) {
-        Poll::Pending => timer.as_mut().poll(context).map(|()| None),
+/// `None` if `work` takes longer than `time`. It comes pinned, since a future that is moved into another takes
+/// its room three times over.
+pub(crate) fn within<T>(
+    host: &impl Host,
+    time: Millis,
+    mut work: Pin<&mut impl Future<Output = T>>,
+) -> impl Future<Output = Option<T>> {
+    let deadline = host.now() + time;
+    poll_fn(move |context| match work.as_mut().poll(context) {
+        Poll::Pending => poll_deadline(host, deadline).map(|()| None),
         done => done.map(Some),
     })
-    .await
 }
 
 /// Runs the futures side by side, and returns their outputs in order.
@@ -108,5 +114,5 @@ pub(crate) async fn fetch(
 ) -> Result<(u16, Vec<u8>), Failure> {
     let mut exchange = host.send(request);
     let answer = async { Ok((status(&mut exchange).await?, short_body(&mut exchange).await?)) };
-    within(host, time, answer).await.unwrap_or(Err(Failure::TimedOut))
+    within(host, time, pin!(answer)).await.unwrap_or(Err(Failure::TimedOut))
 }

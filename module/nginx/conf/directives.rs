@@ -131,9 +131,8 @@ fn vend(reader: &mut Reader, words: &[&str], conf: &mut LocationConf) -> Result<
     }
     let variable = variable.unwrap_or("SECRET_KEY");
     let secret = std::env::var_os(variable).filter(|secret| !secret.is_empty());
-    let secret = secret.ok_or_else(|| {
-        format!("its signing secret is missing, so set {variable} in nginx's environment")
-    })?;
+    let secret = secret
+        .ok_or_else(|| format!("its signing secret is missing, so set {variable} in nginx's environment"))?;
     let vend = VendConf {
         location: location(words[0])?,
         key: ServiceKey::derive(secret.as_bytes()),

@@ -80,9 +80,8 @@ impl Output {
     pub(super) fn is_drained(&mut self) -> bool {
         for (buffer, chunk) in &mut self.buffers {
             // SAFETY: the buffer is in the request's pool. A filter moves `pos` past what it no longer needs.
-            if let Some(Chunk::Owned(sent, _)) =
-                chunk.take_if(|_| unsafe { (**buffer).pos == (**buffer).last })
-            {
+            let is_sent = unsafe { (**buffer).pos == (**buffer).last };
+            if let Some(Chunk::Owned(sent, _)) = chunk.take_if(|_| is_sent) {
                 spare::give_back(sent);
             }
         }

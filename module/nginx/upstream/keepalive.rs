@@ -91,7 +91,7 @@ impl Group {
     ) -> Option<Connection> {
         // SAFETY: by the contract. The group's own connections stay open while they are in it.
         unsafe {
-            let number = |connection: &Connection| connection.as_ref().number as u64;
+            let number = |connection: &Connection| -> u64 { connection.as_ref().number as _ };
             let mut idle = self.0.borrow_mut();
             let last = idle.len().checked_sub(1);
             let (index, prefers_offered) = match reuse {

@@ -19,6 +19,11 @@ pub(crate) fn portable(id: &str) -> Cow<'_, str> {
     if exact_in_a_double || id.starts_with('"') { id.into() } else { format!("\"mcp-router:{id}\"").into() }
 }
 
+/// Whether text that no parser has checked yet is a number or a string, so that it can be written back.
+pub(crate) fn is_well_formed(id: &str) -> bool {
+    super::request::is_id(id) && serde_json::from_str::<serde::de::IgnoredAny>(id).is_ok()
+}
+
 /// An id's value, whichever way it is escaped.
 pub(crate) fn value(id: &str) -> Cow<'_, str> {
     json::text(id).unwrap_or(id.into())

@@ -1,6 +1,7 @@
 //! A backend's response, as a sequence of JSON-RPC messages.
 
 use std::future::poll_fn;
+use std::pin::pin;
 
 use super::framing::{Frame, Framing};
 use super::reader::{Reader, Step, Unreadable};
@@ -117,6 +118,6 @@ impl<E: Exchange> Incoming<E> {
 
     /// Reads to the end, if that comes soon.
     pub(crate) async fn finish(&mut self, host: &impl Host) {
-        wait::within(host, LINGER, async { while self.fill().await == Ok(true) {} }).await;
+        wait::within(host, LINGER, pin!(async { while self.fill().await == Ok(true) {} })).await;
     }
 }

@@ -106,7 +106,7 @@ pub enum Unreadable {
     TooLarge,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Expect {
     #[default]
     Message,
@@ -115,7 +115,7 @@ enum Expect {
     KeyEnd,
     Colon,
     Value,
-    ValueEnd(Option<Skip>),
+    ValueEnd,
     Comma,
     /// The message is whole, and still there to be read.
     Nothing,
@@ -136,10 +136,9 @@ struct Progress {
 }
 
 impl Progress {
-    /// Takes note of a member whose value has ended. `value` is whole if the member is one that matters.
+    /// Takes note of a member whose value has ended.
     fn note(&mut self, key: Key, span: Range<usize>, value: &[u8]) {
         match key {
-            Key::Other => {}
             Key::Id => self.id = Some(SmallVec::from_slice(value)),
             // The last of a repeated key counts, as in most parsers.
             _ => {
@@ -160,6 +159,8 @@ pub struct Reader {
     base: usize,
     cursor: usize,
     expect: Expect,
+    /// For a value that is no scalar.
+    skip: Option<Skip>,
     key: Key,
     /// Where the current key or value began.
     token: usize,
@@ -169,7 +170,17 @@ pub struct Reader {
 impl Reader {
     pub fn new(limit: usize) -> Self {
         let (expect, message) = Default::default();
-        Self { limit, held: Vec::new(), base: 0, cursor: 0, expect, key: Key::Other, token: 0, message }
+        Self {
+            limit,
+            held: Vec::new(),
+            base: 0,
+            cursor: 0,
+            expect,
+            skip: None,
+            key: Key::Other,
+            token: 0,
+            message,
+        }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -212,7 +223,9 @@ impl Reader {
             self.message = Progress { start: self.cursor, ..Progress::default() };
         }
         let before = self.cursor;
-        self.scan()?;
+        if before < self.base + self.held.len() {
+            self.scan()?;
+        }
         if matches!(self.expect, Expect::Nothing) {
             return Ok(Some(Step::Message));
         }
@@ -228,79 +241,73 @@ impl Reader {
 
     /// Reads to the end of the current message, or of what is held.
     fn scan(&mut self) -> Result<(), Unreadable> {
-        let Self { held, base, cursor, expect, key, token, message, .. } = self;
+        let Self { held, base, cursor, expect, skip, key, token, message, .. } = self;
         let end = *base + held.len();
         let mut rest = &held[*cursor - *base..];
+        let mut state = *expect;
         while let [byte, after @ ..] = rest {
             let at = end - rest.len();
-            *expect = match (&mut *expect, byte) {
-                (Expect::ValueEnd(skip), _) => {
+            (state, rest) = match (state, *byte) {
+                (Expect::ValueEnd, _) => {
                     let length = match skip {
                         Some(skip) => skip.end(rest),
                         None => rest.iter().position(|&byte| matches!(byte, b',' | b'}') || is_space(byte)),
                     };
                     let Some(length) = length else { break };
-                    message.note(
-                        *key,
-                        *token..at + length,
-                        &held[token.saturating_sub(*base)..at + length - *base],
-                    );
-                    (rest, *expect) = (&rest[length..], Expect::Comma);
-                    continue;
+                    if *key != Key::Other {
+                        message.note(*key, *token..at + length, &held[*token - *base..at + length - *base]);
+                    }
+                    (Expect::Comma, &rest[length..])
                 }
                 (Expect::KeyEnd, _) => {
                     let Some(length) = rest.iter().position(|&byte| byte == b'"') else { break };
                     let name = &held[*token - *base..at + length - *base];
-                    rest = &rest[length + 1..];
-                    // Unless the quote is escaped.
-                    if name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-                        (*key, *expect) = (Key::named(name, message.in_result), Expect::Colon);
-                    }
-                    continue;
+                    let is_escaped = name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
+                    *key = Key::named(name, message.in_result);
+                    (if is_escaped { Expect::KeyEnd } else { Expect::Colon }, &rest[length + 1..])
                 }
-                (Expect::Message, b'{') => Expect::FirstKey,
+                (Expect::Message, b'{') => (Expect::FirstKey, after),
                 // What stands between the messages of a batch, or of newline-delimited JSON.
                 (Expect::Message, b'[' | b',' | b']' | b' ' | b'\t' | b'\r' | b'\n') => {
                     message.start = at + 1;
-                    Expect::Message
+                    (Expect::Message, after)
                 }
                 (Expect::FirstKey | Expect::Key, b'"') => {
                     *token = at + 1;
                     message.result_has_members |= message.in_result;
-                    Expect::KeyEnd
+                    (Expect::KeyEnd, after)
                 }
-                (Expect::Colon, b':') => Expect::Value,
+                (Expect::Colon, b':') => (Expect::Value, after),
                 (Expect::Value, b'{') if *key == Key::Result => {
                     if message.result.replace(at..at + 1).is_some() {
                         return Err(Unreadable::Malformed);
                     }
                     message.in_result = true;
-                    Expect::FirstKey
+                    (Expect::FirstKey, after)
                 }
                 (Expect::Value, b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n') => {
-                    *token = at;
+                    (*token, *skip) = (at, Skip::after(*byte));
                     if let Key::Field(field) = *key {
                         message.fields_seen |= 1 << field as u16;
                     }
-                    Expect::ValueEnd(Skip::after(*byte))
+                    (Expect::ValueEnd, after)
                 }
-                (Expect::Comma, b',') => Expect::Key,
+                (Expect::Comma, b',') => (Expect::Key, after),
                 (Expect::FirstKey | Expect::Comma, b'}') => match &mut message.result {
                     Some(result) if message.in_result => {
                         (result.end, message.in_result) = (at + 1, false);
-                        Expect::Comma
+                        (Expect::Comma, after)
                     }
                     _ => {
                         (*cursor, *expect) = (at + 1, Expect::Nothing);
                         return Ok(());
                     }
                 },
-                (unchanged, _) if is_space(*byte) => *unchanged,
+                _ if is_space(*byte) => (state, after),
                 _ => return Err(Unreadable::Malformed),
             };
-            rest = after;
         }
-        *cursor = end;
+        (*cursor, *expect) = (end, state);
         Ok(())
     }
 
@@ -387,7 +394,7 @@ impl Reader {
     fn drainable(&mut self, editor: &impl Editor) -> usize {
         match (self.expect, self.key) {
             (Expect::KeyEnd, _) => self.token,
-            (Expect::ValueEnd(_), Key::Field(field)) => {
+            (Expect::ValueEnd, Key::Field(field)) => {
                 let value = self.slice(self.token..self.cursor);
                 if editor.wants(field, value[0]) && value.len() <= self.limit {
                     return self.token;

@@ -25,14 +25,15 @@ const PARAMS_KEYS: &[&str] =
 const META_KEYS: &[&str] = &[meta::PROGRESS_TOKEN, meta::VERSION, meta::CAPABILITIES];
 
 #[derive(Debug)]
-pub enum Message<'a> {
+#[expect(clippy::large_enum_variant, reason = "the large variant is the common one")]
+pub(crate) enum Message<'a> {
     /// Without an id, a notification.
     Request(Request<'a>),
     Answer(Answer<'a>),
 }
 
 #[derive(Debug)]
-pub struct Request<'a> {
+pub(crate) struct Request<'a> {
     /// As the client wrote it.
     pub(crate) id: Option<&'a str>,
     pub(crate) method: Cow<'a, str>,
@@ -45,7 +46,7 @@ pub struct Request<'a> {
 
 /// A client's answer to a backend's request.
 #[derive(Debug)]
-pub struct Answer<'a> {
+pub(crate) struct Answer<'a> {
     pub(crate) id: &'a str,
     /// `result` or `error`.
     pub(crate) member: &'static str,
@@ -54,13 +55,13 @@ pub struct Answer<'a> {
 
 /// A body that will be refused, under its id if that could be read.
 #[derive(Debug)]
-pub struct Unreadable<'a> {
+pub(crate) struct Unreadable<'a> {
     pub(crate) id: Option<&'a str>,
     pub(crate) error: Error,
 }
 
 impl<'a> Message<'a> {
-    pub fn parse(body: &'a [u8]) -> Result<Self, Unreadable<'a>> {
+    pub(crate) fn parse(body: &'a [u8]) -> Result<Self, Unreadable<'a>> {
         let envelope = read_envelope(body).map_err(|error| Unreadable { id: None, error })?;
         let id = envelope.members.get("id").filter(|id| is_id(id));
         envelope.into_message(body).map_err(|error| Unreadable { id, error })

@@ -1,6 +1,7 @@
 //! What every step knows about a request that has a verified caller.
 
 use std::cell::RefCell;
+use std::pin::pin;
 use std::rc::Rc;
 
 use super::Caller;
@@ -149,7 +150,9 @@ impl<'a, H: Host> Context<'a, H> {
                 Err(Fault::Backend
                     .because(format!("backend {} did not answer in time", backend.location.name)))
             };
-            if let Err(error) = wait::within(self.host, timeout, each(backend)).await.unwrap_or_else(late) {
+            if let Err(error) =
+                wait::within(self.host, timeout, pin!(each(backend))).await.unwrap_or_else(late)
+            {
                 self.account.report(doing, &error);
             }
         }))

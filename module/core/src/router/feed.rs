@@ -190,7 +190,7 @@ async fn by_get<H: Host>(
     // A session client subscribes by itself.
     if cx.era == Era::Stateless && known.as_ref() != Some(&channel.link.session) {
         for uri in audience.uris_at(channel.location()) {
-            ask_about(channel, "resources/subscribe", &uri).await?;
+            Box::pin(ask_about(channel, "resources/subscribe", &uri)).await?;
         }
     }
     memory.session = Some(channel.link.session.clone());
@@ -297,10 +297,11 @@ pub(super) async fn ask_about<H: Host>(
 ) -> Result<Option<RpcError>, Error> {
     let (account, params) = (channel.account(), json!({ "uri": uri }).to_string());
     let mut budget = account.settings().max_message_size;
-    let asked = Box::pin(wait::within(
+    let asked = wait::within(
         account.host,
         account.settings().subrequest_timeout,
-        channel.ask(method, &params, &mut budget),
-    ));
-    Ok(asked.await.ok_or_else(|| channel.failed(Failure::TimedOut))??.err())
+        pin!(channel.ask(method, &params, &mut budget)),
+    )
+    .await;
+    Ok(asked.ok_or_else(|| channel.failed(Failure::TimedOut))??.err())
 }

@@ -172,7 +172,7 @@ async fn run<H: Host>(
                 let settled =
                     poll_fn(|_| if audience.is_settled() { Poll::Ready(()) } else { Poll::Pending });
                 // A backend that is slower than this joins later.
-                wait::within(cx.host, 2 * TICK, settled).await;
+                wait::within(cx.host, 2 * TICK, pin!(settled)).await;
                 open();
                 cx.reply.send();
                 audience.open(cx.host);
@@ -263,11 +263,15 @@ pub(super) async fn subscribe<H: Host>(cx: &Context<'_, H>, request: &Request<'_
                 .table(|table| table.get::<Presence>(key, None))
                 .is_some_and(|(_, served)| served != expected)
         };
-        wait::within(cx.host, 3 * TICK, async {
-            while is_behind() {
-                wait::sleep(cx.host, TICK / 20).await;
-            }
-        })
+        wait::within(
+            cx.host,
+            3 * TICK,
+            pin!(async {
+                while is_behind() {
+                    wait::sleep(cx.host, TICK / 20).await;
+                }
+            }),
+        )
         .await;
     }
     cx.reply.result("{}")

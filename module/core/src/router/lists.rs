@@ -1,5 +1,6 @@
 //! Asks the backends for their lists, side by side and as the caller, and keeps the merged view.
 
+use std::pin::pin;
 use std::rc::Rc;
 
 use super::context::Context;
@@ -129,14 +130,14 @@ fn view_key<H: Host>(cx: &Context<'_, H>, catalog: &Catalog, kind: Kind, sources
 
 async fn fetch<H: Host>(cx: &Context<'_, H>, source: &Source, kind: Kind) -> Fetched {
     let fetched_at = cx.host.now();
-    let pages = cx.with_channel(source, 0, async |channel| {
+    let pages = pin!(cx.with_channel(source, 0, async |channel| {
         cx.report.backend_wait.start(cx.host.now());
         match read_pages(channel, kind, source.latest(kind)).await {
             // Whatever a server answers to a list that it never declared, it has none.
             Err(_) if channel.link.lacks(kind.capability()) => Ok(Rc::default()),
             contents => contents,
         }
-    });
+    }));
     let late = || Err(Fault::Backend.because(format!("backend {} {}", source.location, Failure::TimedOut)));
     let contents = wait::within(cx.host, cx.settings().list_timeout, pages).await.unwrap_or_else(late);
     cx.report.backend_wait.stop(cx.host.now());

@@ -15,7 +15,7 @@ use crate::egress::hmac;
 use crate::host::Host;
 use crate::json::{self, Object};
 use crate::protocol::request::{Answer, Request};
-use crate::protocol::{self, Era, Error, Fault, meta};
+use crate::protocol::{self, Era, Error, Fault, id, meta};
 use crate::session::{Channel, Conversation, Link, Post, Session};
 
 const SIGNATURE_SIZE: usize = 12;
@@ -137,9 +137,7 @@ async fn send_back<'p, H: Host>(
     let signer = signer(cx.session()?, &link, &sealed.location, &sealed.original);
     signer.verify_truncated_left(&sealed.signature).map_err(|_| unknown())?;
     // Where the backend keeps no session, a client could sign for itself. It must not write JSON of its own here.
-    if !protocol::request::is_id(&sealed.original)
-        || serde_json::from_str::<serde::de::IgnoredAny>(&sealed.original).is_err()
-    {
+    if !id::is_well_formed(&sealed.original) {
         return Err(unknown());
     }
     cx.report.backend.replace(Some(backend.clone()));

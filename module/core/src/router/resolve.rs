@@ -109,7 +109,7 @@ pub(super) async fn item<'a, H: Host>(
     let claims = permitted_claims(cx, catalog, kind, name)?;
     match claims[..] {
         // With no rival and no filter to apply, the backend knows best what it has.
-        [claim] if !claim.qualified && !(kind.is_named_by_uri() && claim.import.is_filtered()) => {
+        [claim] if !(claim.qualified || kind.is_named_by_uri() && claim.import.is_filtered()) => {
             Ok(Target::claimed(catalog, claim))
         }
         _ => Box::pin(search(cx, catalog, kind, name, &claims)).await,

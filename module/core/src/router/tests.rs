@@ -126,6 +126,24 @@ fn only_message(response: &Response) -> String {
     text.strip_prefix("event: message\ndata: ").map_or(&*text, str::trim_end).into()
 }
 
+#[test]
+fn a_malformed_id_of_a_backend_is_never_written_back() {
+    let world = World::new(1, |world, seen| match seen.body.contains("tools/call") {
+        true => Script::new(200, "data: {\"id\":0x1,\"method\":\"ping\"}\n\n"),
+        false => healthy(world, seen),
+    });
+    let client = world.clone();
+    world.spawn(async move {
+        let response = Client::connect(&client, &router(0), "alice", false)
+            .await
+            .request("tools/call", json!({ "name": "alias" }))
+            .await;
+        assert!(only_message(&response).contains("malformed"));
+    });
+    world.run();
+    assert!(world.seen.borrow().last().unwrap().body.contains("tools/call"));
+}
+
 proptest! {
     #![proptest_config(seeded())]
 

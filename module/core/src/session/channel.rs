@@ -1,6 +1,7 @@
 //! Sends to one backend as one caller: on its session, to its replica, and at most once.
 
 use std::cell::Cell;
+use std::pin::pin;
 use std::rc::Rc;
 
 use super::rejection::Rejection;
@@ -52,6 +53,7 @@ impl Post<'_> {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub(crate) enum Sent<E> {
     Accepted(Incoming<E>),
     Rejected(Box<Rejection>),
@@ -117,8 +119,8 @@ impl<'a, H: Host> Channel<'a, H> {
     }
 
     async fn obtain(&self, lost: Option<&Link>, trust_store: bool) -> Result<(Link, bool), Error> {
-        let handshake = Self::on(self.slot, self.access, Link::default()).handshake(lost.is_some());
-        let obtained = self.slot.obtain(lost, trust_store, handshake);
+        let handshake = || Self::on(self.slot, self.access, Link::default()).handshake(lost.is_some());
+        let obtained = pin!(self.slot.obtain(lost, trust_store, handshake));
         let timeout = self.account().settings().subrequest_timeout;
         // A moment longer, so that a silent store is named by its own timeout.
         let obtained = wait::within(self.account().host, timeout + timeout / 8, obtained).await;
@@ -223,7 +225,7 @@ impl<'a, H: Host> Channel<'a, H> {
                     host.table(|table| table.remove(key));
                 }
                 let timeout = self.account().settings().subrequest_timeout;
-                let body = Box::pin(wait::within(host, timeout, wait::short_body(&mut exchange))).await;
+                let body = wait::within(host, timeout, pin!(wait::short_body(&mut exchange))).await;
                 let rejection =
                     Rejection::new(status, body.and_then(Result::ok).unwrap_or_default(), post.id.as_deref());
                 Ok((exchange, Some(Box::new(rejection))))
@@ -261,10 +263,8 @@ impl<'a, H: Host> Channel<'a, H> {
     /// Sends what needs no answer, and waits for the backend to take it.
     pub(crate) async fn tell(&mut self, post: &Post<'_>) -> Result<(), Error> {
         let (host, timeout) = (self.account().host, self.account().settings().subrequest_timeout);
-        match wait::within(host, timeout, self.send(post))
-            .await
-            .ok_or_else(|| self.failed(Failure::TimedOut))??
-        {
+        let sent = wait::within(host, timeout, pin!(self.send(post))).await;
+        match sent.ok_or_else(|| self.failed(Failure::TimedOut))?? {
             Sent::Accepted(mut incoming) => incoming.finish(host).await,
             // The specification lets a server refuse to end its sessions.
             Sent::Rejected(rejection)

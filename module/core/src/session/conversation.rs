@@ -73,9 +73,13 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
             let reader = self.reader();
             let is_ours = || self.id.is_some_and(|sent| id::answers(sent, reader.id()));
             return Ok(Some(match (step, reader.has_method()) {
-                (Step::Message, true) if reader.id().is_some_and(|id| id.len() > MAX_QUESTION_ID) => {
+                (Step::Message, true)
+                    if reader
+                        .id()
+                        .is_some_and(|id| id.len() > MAX_QUESTION_ID || !id::is_well_formed(id)) =>
+                {
                     return Err(self.channel.failed(format_args!(
-                        "asked a question whose id is longer than {MAX_QUESTION_ID} bytes"
+                        "asked a question whose id is malformed, or longer than {MAX_QUESTION_ID} bytes"
                     )));
                 }
                 (Step::Message, true) if reader.id().is_some() => Received::Question,
@@ -178,7 +182,7 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
         loop {
             match self.ready()? {
                 Some(Received::Answer) => break,
-                Some(Received::Question) => self.answer_for_client().await?,
+                Some(Received::Question) => Box::pin(self.answer_for_client()).await?,
                 Some(Received::Notification | Received::LargeResult) => {}
                 None => self.more().await?,
             }

@@ -81,7 +81,7 @@ impl<H: Host> Channel<'_, H> {
             // Simple servers answer any notification with an error, and work all the same.
             Sent::Rejected(_) => {}
         }
-        self.restore_wishes().await?;
+        Box::pin(self.restore_wishes()).await?;
         let account = self.account();
         metrics::BACKEND_SESSIONS.count(account.host, [&account.router.id, self.location(), "opened"]);
         Ok(std::mem::take(&mut self.link))

@@ -141,7 +141,7 @@ impl<'a, H: Host> LinkSlot<'a, H> {
         &self,
         lost: Option<&Link>,
         trust_store: bool,
-        open: impl Future<Output = Result<Link, Error>>,
+        open: impl AsyncFnOnce() -> Result<Link, Error>,
     ) -> Result<(Link, bool), Error> {
         let (host, mut pause) = (self.account.host, 1);
         let lease = loop {
@@ -153,14 +153,14 @@ impl<'a, H: Host> LinkSlot<'a, H> {
             }
             pause = (2 * pause).min(50);
         };
-        let work = async {
+        let work = pin!(async {
             match if trust_store { self.fetch(lost).await } else { Ok(None) } {
                 Ok(Some(link)) => return Ok((link, false)),
                 // Another node may hold state in a session that we can't look up. One that is lost holds none.
                 Err(error) if lost.is_none() => return Err(error),
                 _ => {}
             }
-            let link = open.await?;
+            let link = open().await?;
             if !self.cache(&link, Row::None) {
                 let location = &self.backend.location.name;
                 return Err(Fault::Backend.because(format!(
@@ -171,8 +171,8 @@ impl<'a, H: Host> LinkSlot<'a, H> {
                 self.account.report("a backend session is known to this node alone", &error);
             }
             Ok((link, true))
-        };
-        wait::race(pin!(work), pin!(lease.hold())).await
+        });
+        wait::race(work, pin!(lease.hold())).await
     }
 
     async fn publish(&self, link: &Link) -> Result<(), Error> {
