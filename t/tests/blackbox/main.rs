@@ -19,6 +19,7 @@ mod protocol;
 mod replicas;
 mod resources_and_prompts;
 mod rig;
+mod routing;
 mod sessions;
 mod streaming;
 mod tls;
