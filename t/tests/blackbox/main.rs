@@ -14,6 +14,7 @@ mod handshake;
 mod isolation;
 mod lists;
 mod mappings;
+mod nginx_features;
 mod operating;
 mod protocol;
 mod replicas;
