@@ -19,6 +19,7 @@ use nginx_sys::ngx_http_complex_value_t;
 
 use self::neighbours::Location;
 use crate::mappings::Mapping;
+use crate::variables::Inherited;
 use crate::zone::Zone;
 
 #[derive(Default)]
@@ -28,8 +29,8 @@ pub(crate) struct MainConf {
     /// Every location of every server. The core's handles are indexes into this.
     pub(crate) locations: RefCell<Vec<Location>>,
     pub(crate) mappings: OnceCell<Vec<Mapping>>,
-    /// The indexes of the variables that the config assigns, with `set`, `map` and their like.
-    pub(crate) assigned_variables: OnceCell<Vec<usize>>,
+    /// Found on first use: nginx settles its variables after this module's configuration.
+    pub(crate) inherited_variables: OnceCell<Inherited>,
 }
 
 impl MainConf {

@@ -51,7 +51,7 @@ pub(crate) fn assign(value: &mut ngx_variable_value_t, text: ngx_str_t) {
     value.set_not_found(0);
 }
 
-/// Gives `child` an array of variables of its own, with only what the config has assigned in `parent`.
+/// Gives `child` an array of variables of its own, with only the [`Inherited`] ones of `parent`.
 ///
 /// nginx's subrequests share their parent's array. They would all see the first one's `$http_x_user`, and the
 /// client's `$http_authorization`.
@@ -60,23 +60,48 @@ pub(crate) fn inherit(parent: Request, child: Request) -> Option<()> {
     unsafe {
         let declared =
             NgxHttpCoreModule::main_conf(&*parent.as_ptr())?.variables.as_slice::<ngx_http_variable_t>();
-        let assigned = parent.main_conf().assigned_variables.get_or_init(|| {
-            let kind = |index: usize| {
-                declared[index].flags as u32 & (NGX_HTTP_VAR_CHANGEABLE | NGX_HTTP_VAR_NOCACHEABLE)
-            };
-            (0..declared.len()).filter(|&index| kind(index) == NGX_HTTP_VAR_CHANGEABLE).collect()
-        });
-        let shares_pool = (*parent.as_ptr()).pool == (*child.as_ptr()).pool;
+        let inherited = parent.main_conf().inherited_variables.get_or_init(|| Inherited::among(declared));
+        let (old_pool, new_pool) = ((*parent.as_ptr()).pool, child.pool());
+        // A request that is being freed has no pool, and has had these evaluated for an earlier subrequest.
+        for &index in inherited.about_client.iter().filter(|_| !old_pool.is_null()) {
+            ngx_http_get_indexed_variable(parent.as_ptr(), index);
+        }
         let (old, new) =
-            ((*parent.as_ptr()).variables, child.pool().zeroed::<ngx_variable_value_t>(declared.len())?);
-        for &index in assigned {
+            ((*parent.as_ptr()).variables, new_pool.zeroed::<ngx_variable_value_t>(declared.len())?);
+        for &index in inherited.assigned.iter().chain(&inherited.about_client) {
             let mut value = *old.add(index);
-            if !shares_pool && value.valid() != 0 {
-                value.data = child.pool().string(value.as_bytes())?.data;
+            if old_pool != new_pool.as_ptr() && value.valid() != 0 {
+                value.data = new_pool.string(value.as_bytes())?.data;
             }
             *new.add(index) = value;
         }
         (*child.as_ptr()).variables = new;
     }
     Some(())
+}
+
+/// The indexes of the variables that a subrequest takes from its parent.
+pub(crate) struct Inherited {
+    /// By `set`, `auth_request_set`, `map` and their like.
+    assigned: Vec<usize>,
+    /// nginx's own, which a subrequest would get wrong by itself.
+    about_client: Vec<usize>,
+}
+
+impl Inherited {
+    fn among(declared: &[ngx_http_variable_t]) -> Self {
+        let those = |test: fn(&ngx_http_variable_t) -> bool| {
+            (0..declared.len()).filter(|&index| test(&declared[index])).collect()
+        };
+        Self {
+            assigned: those(|variable| {
+                variable.flags as u32 & (NGX_HTTP_VAR_CHANGEABLE | NGX_HTTP_VAR_NOCACHEABLE)
+                    == NGX_HTTP_VAR_CHANGEABLE
+            }),
+            about_client: those(|variable| {
+                let name = variable.name.as_bytes();
+                matches!(name, b"remote_user" | b"request_id") || name.starts_with(b"ssl_client_")
+            }),
+        }
+    }
 }

@@ -7,7 +7,7 @@ mod merged;
 mod render;
 pub(crate) mod view;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
@@ -15,7 +15,6 @@ use foldhash::{HashMap, HashSet};
 use self::listing::{Contents, Kind};
 use self::merged::Merged;
 use crate::config::{Backend, Backends};
-use crate::host::Millis;
 use crate::protocol::{Error, Fault};
 
 /// Bounds a list's fan-out.
@@ -74,11 +73,9 @@ pub(crate) struct Source {
     /// The backend's names of its declared tools. An import leaves these out, or it would offer them again
     /// without their scopes.
     declared: HashSet<String>,
-    /// The last list of each kind that came for any caller. It routes calls, which then go out as their own
-    /// caller, and another caller is shown it only if the backend sends that caller the same bytes.
+    /// The last list of each kind that came for any caller. Another caller is shown it only if the backend
+    /// sends that caller the same bytes.
     latest: RefCell<[Option<Rc<Contents>>; 4]>,
-    /// When any caller last asked for its tools, with or without success.
-    pub(crate) tools_asked_at: Cell<Option<Millis>>,
 }
 
 impl Source {
@@ -204,7 +201,6 @@ impl Catalog {
             label: self.unused_label(location),
             declared: HashSet::default(),
             latest: RefCell::default(),
-            tools_asked_at: Cell::default(),
         });
         Ok(self.sources.len() - 1)
     }

@@ -41,6 +41,10 @@ impl<'a> Object<'a> {
         }
     }
 
+    pub(crate) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|(key, _)| keep(key));
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.0.len()
     }

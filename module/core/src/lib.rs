@@ -13,6 +13,7 @@ pub mod fake;
 pub mod headers;
 pub mod host;
 pub mod json;
+mod lease;
 pub mod metrics;
 pub mod protocol;
 mod router;

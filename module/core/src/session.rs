@@ -10,7 +10,6 @@ mod link;
 mod rejection;
 mod store;
 
-use std::fmt;
 use std::rc::Rc;
 
 pub(crate) use self::channel::{Access, Channel, ConnectionHints, Post, Sent};
@@ -20,7 +19,7 @@ pub(crate) use self::link::{Link, LinkSlot};
 pub(crate) use self::rejection::RpcError;
 use crate::Router;
 use crate::config::Settings;
-use crate::host::{Host, LogLevel, Millis};
+use crate::host::{Host, Millis};
 use crate::protocol::Error;
 use crate::table::{Class, Key, KeyBuilder, Terms};
 
@@ -52,13 +51,9 @@ impl<'a, H: Host> Account<'a, H> {
         Terms { class, owner: Key::of(self.host, "owner").and(self.user).finish().short() as u16, lifetime }
     }
 
-    pub(crate) fn log(self, level: LogLevel, message: fmt::Arguments<'_>) {
-        self.host.log(level, message);
-    }
-
     /// Logs an error that the request outlives.
     pub(crate) fn report(self, doing: &str, error: &Error) {
-        self.log(error.log_level(), format_args!("{doing}: {error}"));
+        self.host.log(error.log_level(), format_args!("{doing}: {error}"));
     }
 
     /// Runs `job` for this account, apart from the request.

@@ -1,6 +1,6 @@
 //! What nginx's own modules say about a location.
 //!
-//! The proxy and auth_basic modules keep their structures private. Each directive's entry in their command
+//! The proxy, auth_basic and SSI modules keep their structures private. Each directive's entry in their command
 //! tables has the offset of its field, though, and that is how they are read here.
 
 use std::ffi::{CStr, c_void};
@@ -21,6 +21,8 @@ pub(crate) struct Location {
     pub(super) is_internal: bool,
     /// Identifies its server.
     pub(super) server: usize,
+    pub(super) has_post_action: bool,
+    pub(super) has_ssi: bool,
     pub(super) checks_password: bool,
     pub(super) verifies_certificates: bool,
     pub(crate) proxy: Option<Proxy>,
@@ -61,6 +63,10 @@ impl Location {
                 is_exact: core.exact_match() != 0,
                 is_internal: core.internal != 0,
                 server: context.srv_conf.addr(),
+                has_post_action: !core.post_action.is_empty(),
+                has_ssi: Neighbour::find(cf, c"ngx_http_ssi_filter_module")
+                    .and_then(|module| module.field::<ngx_flag_t>("ssi", 0))
+                    == Some(1),
                 checks_password: core.satisfy == NGX_HTTP_SATISFY_ALL as ngx_uint_t
                     && realm.is_some_and(|realm| realm.lengths.is_null() && realm.value.as_bytes() != b"off")
                     && auth_basic

@@ -28,6 +28,16 @@ pub(crate) fn build(main: &MainConf) -> Result<(), String> {
         let conf = location.conf;
         let Some(declared) = &conf.router else { continue };
         identity::check(location)?;
+        if location.has_post_action {
+            return Err(declared
+                .id
+                .error("post_action would keep a failed request from ending, so remove it here"));
+        }
+        if location.has_ssi {
+            return Err(declared
+                .id
+                .error("SSI could run commands in a backend's results, so add \"ssi off\" here"));
+        }
         if location.is_inner_block {
             continue;
         }
@@ -82,6 +92,7 @@ fn backend_objection(location: &Location) -> Result<super::neighbours::Proxy, &'
         Some(_) if !location.is_internal => {
             Err("is not \"internal\", so add that, or clients could go round the router")
         }
+        Some(_) if location.has_post_action => Err("has post_action, so remove that"),
         Some(proxy) => Ok(proxy),
     }
 }

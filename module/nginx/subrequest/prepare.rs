@@ -28,13 +28,8 @@ pub(super) fn fresh(client: &'static Client, outgoing: &Outgoing<'_>) -> Option<
     // SAFETY: the subrequest has not run yet, and all that it is pointed to is in its pool.
     unsafe {
         let (parent, headers) = (&(*client.request.as_ptr()).headers_in, &mut (*request.as_ptr()).headers_in);
-        // These three are for `$host`, `$http_host` and `$remote_user`. They are in no list, so they are not passed on.
-        *headers = ngx_http_headers_in_t {
-            host: parent.host,
-            server: parent.server,
-            user: parent.user,
-            ..std::mem::zeroed()
-        };
+        // These two are for `$host` and `$http_host`. They are in no list, so they are not passed on.
+        *headers = ngx_http_headers_in_t { host: parent.host, server: parent.server, ..std::mem::zeroed() };
         headers.content_length_n =
             if has_body { outgoing.body.iter().map(|part| part.len() as off_t).sum() } else { -1 };
         headers.keep_alive_n = -1;
@@ -101,6 +96,11 @@ fn create(client: &'static Client, outgoing: &Outgoing<'_>) -> Option<(&'static 
     };
     // SAFETY: the parent is live. nginx only posts the subrequest, so it can be changed until the task yields.
     unsafe {
+        // `limit_req` can't delay a background subrequest: it would never be resumed. nginx limits a request only
+        // until it has a verdict, so with one it passes.
+        let main = &mut *parent.as_ptr();
+        main.set_limit_req_status(main.limit_req_status().max(1));
+        main.set_limit_conn_status(main.limit_conn_status().max(1));
         let flags = NGX_HTTP_SUBREQUEST_BACKGROUND as _;
         (ngx_http_subrequest(parent.as_ptr(), &mut uri, &mut query, state.request.as_ptr(), callback, flags)
             == OK)

@@ -9,7 +9,7 @@ use nginx_sys::*;
 
 use super::{Client, Task};
 use crate::ffi::{self, Log, OK, Pool, guard};
-use crate::request::Request;
+use crate::request::{self, Request};
 use crate::variables;
 use crate::zone::Server;
 
@@ -50,6 +50,8 @@ struct Surroundings {
 unsafe fn create_request(origin: Request) -> Option<Request> {
     // SAFETY: by the contract. The new connection points only to its own pool and to the configuration.
     unsafe {
+        // On a wildcard address, only the socket can tell.
+        ngx_connection_local_sockaddr((*origin.as_ptr()).connection, ptr::null_mut(), 0);
         let (origin, model) = (&*origin.as_ptr(), &*(*origin.as_ptr()).connection);
         let pool = Pool::new(ptr::NonNull::new(ngx_create_pool(2048, (*ngx_cycle).log))?.as_ptr());
         let create = || {
@@ -91,11 +93,9 @@ unsafe fn create_request(origin: Request) -> Option<Request> {
             (*connection).data = ptr::from_mut(request).cast();
             request.loc_conf = origin.loc_conf;
             request.write_event_handler = Some(ngx_http_request_empty_handler);
-            // nginx neither frees a blocked request, nor logs a logged one, nor limits one that has a verdict.
+            // nginx neither frees a blocked request, nor logs a logged one.
             request.set_blocked(1);
             request.set_logged(1);
-            request.set_limit_req_status(1);
-            request.set_limit_conn_status(1);
             Some(Request::new(request))
         };
         create().or_else(|| {
@@ -114,8 +114,12 @@ unsafe fn copy_identity(origin: Request, request: Request) -> Option<()> {
     unsafe {
         let (old, new, pool) =
             (&(*origin.as_ptr()).headers_in, &raw mut (*request.as_ptr()).headers_in, request.pool());
-        ((*new).server, (*new).user) =
-            (pool.string(old.server.as_bytes())?, pool.string(old.user.as_bytes())?);
+        (*new).server = pool.string(old.server.as_bytes())?;
+        if let Some(host) = old.host.as_ref() {
+            (*new).host =
+                pool.keep(request::header(b"Host", b"host", pool.string(host.value.as_bytes())?))?;
+        }
+        (*request.as_ptr()).unparsed_uri = pool.string((*origin.as_ptr()).unparsed_uri.as_bytes())?;
         (ngx_list_init(&raw mut (*new).headers, pool.as_ptr(), 1, size_of::<ngx_table_elt_t>()) == OK)
             .then_some(())?;
     }

@@ -95,7 +95,7 @@ impl Output {
             let connection = (*request.as_ptr()).connection;
             if (*(*connection).write).timedout() != 0 {
                 (*(*connection).write).set_timedout(0);
-            } else if (*connection).error() != 0 {
+            } else if (*connection).error() != 0 || (*(*connection).write).error() != 0 {
                 self.fail();
             } else if !self.has_failed && (*request.as_ptr()).header_sent() != 0 {
                 self.pass(request, ptr::null_mut());

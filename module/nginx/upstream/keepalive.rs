@@ -205,7 +205,7 @@ unsafe fn set_log(connection: *mut ngx_connection_t, log: *mut ngx_log_t) {
 
 /// # Safety
 /// The connection is open, and nobody else has it.
-unsafe fn close(connection: *mut ngx_connection_t) {
+pub(super) unsafe fn close(connection: *mut ngx_connection_t) {
     // SAFETY: by the contract. With these two flags the TLS shutdown ends at once.
     unsafe {
         if let Some(tls) = (*connection).ssl.as_mut() {

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use mcp_router_core::host::{Millis, Outgoing, Reuse};
 use nginx_sys::*;
 
-use super::keepalive::Group;
+use super::keepalive::{self, Group};
 use super::pin::{self, Pin};
 use crate::ffi::{self, DONE, ERROR, OK, Pool, guard};
 use crate::request::Request;
@@ -146,7 +146,7 @@ unsafe extern "C" fn get(peer: *mut ngx_peer_connection_t, data: *mut c_void) ->
     guard(ERROR, || unsafe {
         let Some((request, peers)) = Peers::of(peer) else { return ERROR };
         let balancer = peers.balancer.get();
-        let status = if let Some(Pin::Direct { address, length, name }) = peers.pin.get() {
+        let mut status = if let Some(Pin::Direct { address, length, name }) = peers.pin.get() {
             ((*peer).sockaddr, (*peer).socklen, (*peer).name) = (address, length, name);
             (*peer).set_session = Some(no_session_to_set);
             (*peer).save_session = Some(no_session_to_save);
@@ -157,6 +157,11 @@ unsafe extern "C" fn get(peer: *mut ngx_peer_connection_t, data: *mut c_void) ->
         };
         if status != OK && status != DONE {
             return status;
+        }
+        if status == DONE && verifies_tls(request) {
+            keepalive::close(std::mem::take(&mut (*peer).connection));
+            (*peer).set_cached(0);
+            status = OK;
         }
         peers.replica.set(request.pool().join(&[(*(*peer).name).as_bytes()]).unwrap_or_default());
         let Some(group) = Group::of(request, peers.origin.get()).filter(|_| peers.keepalive > 0) else {
@@ -184,21 +189,46 @@ unsafe extern "C" fn free(peer: *mut ngx_peer_connection_t, data: *mut c_void, o
         if let Some(Pin::Balanced(others)) = pin {
             others.allow();
         }
-        // An upstream's own `keepalive` gets the connection first.
-        if let Some(free) = peers.balancer.get().free.filter(|_| !matches!(pin, Some(Pin::Direct { .. }))) {
-            free(peer, data, outcome);
-        }
-        let upstream = &*(*request.as_ptr()).upstream;
-        let is_clean = outcome & NGX_PEER_FAILED as ngx_uint_t == 0
-            && upstream.keepalive() != 0
-            && upstream.request_body_sent() != 0;
-        if let (true, Some(group), Some(connection)) =
-            (is_clean, peers.group.take(), ptr::NonNull::new((*peer).connection))
-        {
-            (*peer).connection = ptr::null_mut();
-            group.keep(connection, peers.keepalive);
+        let release = || {
+            if let Some(free) = peers.balancer.get().free.filter(|_| !matches!(pin, Some(Pin::Direct { .. })))
+            {
+                free(peer, data, outcome);
+            }
+        };
+        let keep = || {
+            let upstream = &*(*request.as_ptr()).upstream;
+            let is_clean = outcome & NGX_PEER_FAILED as ngx_uint_t == 0
+                && upstream.keepalive() != 0
+                && upstream.request_body_sent() != 0;
+            if let (true, Some(group), Some(connection)) =
+                (is_clean, peers.group.take(), ptr::NonNull::new((*peer).connection))
+            {
+                (*peer).connection = ptr::null_mut();
+                group.keep(connection, peers.keepalive);
+            }
+        };
+        // Whichever comes first gets the connection: we, or an upstream's own `keepalive`.
+        if verifies_tls(request) {
+            keep();
+            release();
+        } else {
+            release();
+            keep();
         }
     });
+}
+
+/// Such a request takes no connection from an upstream's own `keepalive`, which all locations share, whatever
+/// each of them verified.
+///
+/// # Safety
+/// The subrequest has an upstream.
+unsafe fn verifies_tls(request: Request) -> bool {
+    // SAFETY: by the contract.
+    unsafe {
+        let upstream = &*(*request.as_ptr()).upstream;
+        upstream.ssl() != 0 && (*upstream.conf).ssl_verify == 1
+    }
 }
 
 /// The balancer keeps TLS sessions for the peer that it chose, and has chosen none.

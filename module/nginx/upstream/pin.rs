@@ -90,7 +90,9 @@ impl Search {
                 let (pinned, peer) = peers
                     .enumerate()
                     .find(|(_, peer)| peer.name.as_bytes() == self.wanted && peer.down == 0)?;
-                if list == round_robin.peers && peer.fails == 0 && is_current(round_robin) {
+                // At its limit, the balancer would pass the request to a backup.
+                let is_certain = peer.fails == 0 && (peer.max_conns == 0 || (*list).next.is_null());
+                if list == round_robin.peers && is_certain && is_current(round_robin) {
                     let others = Others { tried: round_robin.tried, count: (*list).number, pinned };
                     others.mark(true);
                     return Some(Pin::Balanced(others));

@@ -82,8 +82,7 @@ impl Kind {
 #[derive(Debug)]
 pub(crate) struct Item {
     pub(crate) key: String,
-    /// A resource's `name`, which is not its key.
-    title: Option<String>,
+    resource_name: Option<String>,
     /// Every member but the key, each after a comma.
     members: String,
     description: Range<usize>,
@@ -100,7 +99,7 @@ impl Item {
         let size = object.iter().map(|(key, value)| key.len() + value.len() + 4).sum();
         let mut item = Self {
             key: object.text(kind.key())?.into(),
-            title: kind.is_named_by_uri().then(|| object.text("name").unwrap_or_default().into()),
+            resource_name: kind.is_named_by_uri().then(|| object.text("name").unwrap_or_default().into()),
             members: String::with_capacity(size),
             description: 0..0,
             unportable_schema: 0..0,
@@ -145,7 +144,7 @@ impl Item {
 
     /// What `only=` and `except=` are compared with.
     pub(crate) fn name(&self) -> &str {
-        self.title.as_ref().unwrap_or(&self.key)
+        self.resource_name.as_ref().unwrap_or(&self.key)
     }
 
     /// Writes the members that follow the key.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::listing::{Kind, Listing};
 pub(crate) use super::merged::Entry;
 use super::merged::{Absence, Merged, Parts};
-use super::{Catalog, Scopes, render};
+use super::{Catalog, Import, Scopes, render};
 use crate::protocol::{Era, Error};
 
 /// What a source gave when it was asked.
@@ -79,15 +79,22 @@ impl View {
                 .map(|(_, entry)| entry)
                 .collect::<Vec<_>>()
         };
-        let mut found = fits(&|entry| &entry.name);
+        let (mut found, mut is_bare) = (fits(&|entry| &entry.name), false);
         if found.is_empty() {
-            found = fits(&|entry| &entry.item().key);
+            // Only a qualified template can fit now.
+            (found, is_bare) = (fits(&|entry| &entry.item().key), true);
         }
         match found[..] {
             [] => Lookup::Unknown,
-            [first, ..] if found.iter().all(|entry| entry.source == first.source) => Lookup::Found(first),
+            [first, ..] if !is_bare && found.iter().all(|entry| entry.source == first.source) => {
+                Lookup::Found(first)
+            }
             _ => Lookup::Ambiguous(found.iter().map(|entry| &*entry.name).collect()),
         }
+    }
+
+    pub(crate) fn listing(&self, source: usize) -> Option<&Listing> {
+        self.fetched[source].as_ref()?.as_ref().ok()
     }
 
     pub(crate) fn listings(&self) -> impl Iterator<Item = (usize, &Listing)> {
@@ -118,6 +125,19 @@ impl View {
     }
 }
 
+/// Whether a filter lets `uri` through, by the name of what the backend would take it for: a resource that it
+/// lists, or else its most specific templates.
+pub(crate) fn filter_admits(import: &Import, resources: &Listing, templates: &Listing, uri: &str) -> bool {
+    if let Some(resource) = resources.item(uri) {
+        return import.admits(resource.name());
+    }
+    let fitting = templates
+        .items
+        .iter()
+        .filter_map(|template| Some((fit(&template.key, uri)?, !import.admits(template.name()))));
+    fitting.max().is_some_and(|(_, is_withheld)| !is_withheld)
+}
+
 /// If `uri` could be an expansion of `template`, the length of the template's fixed text.
 ///
 /// Any expression fits any text. This only has to tell backends apart: each reads its own templates, and their
@@ -140,7 +160,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::catalog::Import;
     use crate::catalog::listing::Contents;
     use crate::config::Backends;
 

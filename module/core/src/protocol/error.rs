@@ -174,6 +174,10 @@ impl std::ops::Deref for Error {
 }
 
 impl Error {
+    pub(crate) fn of_backend(location: &str, why: impl std::fmt::Display) -> Self {
+        Fault::Backend.because(format!("backend {location} {why}"))
+    }
+
     pub(crate) fn with_data(mut self, data: Value) -> Self {
         self.0.data = Some(data);
         self

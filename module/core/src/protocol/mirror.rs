@@ -43,9 +43,22 @@ pub(crate) struct Param {
 }
 
 impl Param {
+    /// The argument's JSON, if it is there. An error where parsers disagree, because a key on its path is repeated.
+    fn find<'a>(&self, arguments: &'a str) -> Result<Option<&'a str>, ()> {
+        self.path.iter().try_fold(Some(arguments), |json, key| {
+            let Some(json) = json.filter(|json| json.starts_with('{')) else { return Ok(None) };
+            let object = Object::parse(json).ok_or(())?;
+            if object.iter().filter(|(found, _)| found == key).count() > 1 {
+                Err(())
+            } else {
+                Ok(object.get(key))
+            }
+        })
+    }
+
     /// The argument as header text, before [`encode`].
     pub(crate) fn value<'a>(&self, arguments: &'a str) -> Option<Cow<'a, str>> {
-        let json = self.path.iter().try_fold(arguments, |object, key| Object::parse(object)?.get(key))?;
+        let json = self.find(arguments).ok()??;
         match json.as_bytes().first()? {
             b'"' => json::text(json),
             b'{' | b'[' => None,
@@ -55,7 +68,7 @@ impl Param {
 
     pub(crate) fn matches(&self, arguments: &str, header: Option<&[u8]>) -> bool {
         match (self.value(arguments), header.map(decode)) {
-            (None, None) => true,
+            (None, None) => self.find(arguments).is_ok(),
             (Some(value), Some(Some(header))) => {
                 let number = str::from_utf8(&header).ok().and_then(whole_number);
                 *header == *value.as_bytes() || number.is_some_and(|number| number.to_string() == value)
@@ -163,6 +176,9 @@ mod tests {
         assert!(param.matches(r#"{"a":{"n":null}}"#, None));
         assert!(!param.matches(r#"{"a":{"n":42}}"#, Some(b"43")));
         assert!(!param.matches(r#"{"a":{"n":42}}"#, None));
+        for header in [None, Some(&b"1"[..]), Some(b"2")] {
+            assert!(!param.matches(r#"{"a":{"n":1,"n":2}}"#, header));
+        }
     }
 
     #[test]

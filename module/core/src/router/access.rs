@@ -191,12 +191,34 @@ async fn internal_token<'a, H: Host>(
         return Ok(cx.caller.internal_token.into());
     };
 
-    if cx.tokens.borrow().get(origin).is_none_or(|(asked, _)| now >= asked + TOKEN_LIFETIME) {
-        cx.tokens.borrow_mut().insert(origin.into(), (now, None));
-        let token =
-            Box::pin(egress::issue_token(cx.host, issuer, egress, cx.settings().subrequest_timeout)).await;
-        cx.tokens.borrow_mut().insert(origin.into(), (now, Some(token)));
+    let is_awaited = || cx.tokens.borrow().get(origin).is_some_and(|(_, answer)| answer.is_none());
+    poll_fn(|_| if is_awaited() { Poll::Pending } else { Poll::Ready(()) }).await;
+    if let Some((_, Some(answer))) =
+        cx.tokens.borrow().get(origin).filter(|(asked, _)| cx.host.now() < asked + TOKEN_LIFETIME)
+    {
+        return answer.clone().map(Cow::Owned);
     }
-    let answer = || cx.tokens.borrow().get(origin).and_then(|(_, answer)| answer.clone());
-    poll_fn(|_| answer().map_or(Poll::Pending, Poll::Ready)).await.map(Cow::Owned)
+    let (asking, asked) = (Asking::begin(cx, origin), cx.host.now());
+    let token =
+        Box::pin(egress::issue_token(cx.host, issuer, egress, cx.settings().subrequest_timeout)).await;
+    drop(asking);
+    cx.tokens.borrow_mut().insert(origin.into(), (asked, Some(token.clone())));
+    token.map(Cow::Owned)
+}
+
+/// Has the request's other parts wait for a token, and releases them also if a deadline ends the asking.
+struct Asking<'c, 'a, H: Host>(&'c Context<'a, H>, &'c str);
+
+impl<'c, 'a, H: Host> Asking<'c, 'a, H> {
+    fn begin(cx: &'c Context<'a, H>, origin: &'c str) -> Self {
+        cx.tokens.borrow_mut().insert(origin.into(), (cx.host.now(), None));
+        Self(cx, origin)
+    }
+}
+
+impl<H: Host> Drop for Asking<'_, '_, H> {
+    fn drop(&mut self) {
+        self.0.tokens.borrow_mut().remove(self.1);
+        self.0.host.wake_at(self.0.host.now());
+    }
 }

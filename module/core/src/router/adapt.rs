@@ -20,7 +20,7 @@ pub(super) struct Adapter<'a> {
     /// The source whose label the client's URI has.
     label: Option<&'a Source>,
     pub(super) is_error: bool,
-    is_interim: bool,
+    pub(super) is_interim: bool,
 }
 
 impl<'a> Adapter<'a> {
@@ -100,7 +100,7 @@ impl Editor for Adapter<'_> {
     fn edit(&mut self, field: Field, value: &str) -> Option<String> {
         match field {
             Field::IsError => self.is_error = value == "true",
-            Field::ResultType => self.is_interim = value != r#""complete""#,
+            Field::ResultType => self.is_interim = is_interim(value),
             Field::TtlMs => {}
             Field::CacheScope => return Some(r#""private""#.into()),
             Field::Meta => {
@@ -125,6 +125,11 @@ impl Editor for Adapter<'_> {
         }
         None
     }
+}
+
+/// Whether a `resultType` asks for another round.
+pub(super) fn is_interim(result_type: &str) -> bool {
+    json::text(result_type).is_some_and(|name| name != "complete")
 }
 
 /// `None` if no element changes, so that the array keeps its bytes.

@@ -88,6 +88,10 @@ async fn forward<H: Host>(
         }
         _ => Vec::new(),
     };
+    if channel.was_cold || backend.egress.is_some() {
+        // The client may have cancelled while we waited, and a backend can't cancel what it hasn't got yet.
+        cancel::check(cx)?;
+    }
     let is_personal = access.confidential || catalog.has_scopes();
     let mut call = Call { request, subject, target, params, own_id: None, state: None, is_personal };
     if cx.era == Era::Stateless {

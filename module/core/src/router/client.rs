@@ -196,12 +196,19 @@ pub(super) fn with_gateway_credentials(host: &impl Host, key: KeyBuilder) -> Key
 pub(super) fn repeats_gateway_credential(host: &impl Host, value: &[u8]) -> bool {
     // Anything shorter is no secret, and could match by chance.
     const MIN_LENGTH: usize = 8;
+    const MIN_SECRET_COOKIE: usize = 24;
+    let has = |secret: &[u8]| {
+        (MIN_LENGTH..=value.len()).contains(&secret.len()) && memchr::memmem::find(value, secret).is_some()
+    };
     value.len() >= MIN_LENGTH
         && gateway_credentials(host).any(|(name, credential)| {
-            let scheme =
-                credential.iter().take(16).position(|&byte| byte == b' ').filter(|_| name != b"cookie");
-            let secret = &credential[scheme.map_or(0, |space| space + 1)..];
-            (MIN_LENGTH..=value.len()).contains(&secret.len())
-                && memchr::memmem::find(value, secret).is_some()
+            if name != b"cookie" {
+                return credential.splitn(2, |&byte| byte == b' ').last().is_some_and(has);
+            }
+            // A cookie can also be a setting, such as a tenant's name, that is rightly in a header too.
+            let values = credential
+                .split(|&byte| byte == b';')
+                .filter_map(|pair| pair.splitn(2, |&byte| byte == b'=').last());
+            has(credential) || values.filter(|value| value.len() >= MIN_SECRET_COOKIE).any(has)
         })
 }

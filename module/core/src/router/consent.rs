@@ -105,11 +105,12 @@ fn has_declined(request: &Request<'_>) -> bool {
 
 /// `inputResponses` as the backend should see them, if any are left.
 pub(super) fn without_our_responses(responses: &str) -> Option<Cow<'_, str>> {
-    let all = Object::parse(responses).unwrap_or_default();
-    let ours: Vec<_> =
-        all.iter().filter(|(key, _)| key.starts_with(OUR_KEYS)).map(|(key, _)| (key, None)).collect();
-    match ours.len() {
-        0 => Some(responses.into()),
-        count => (count < all.len()).then(|| all.with(&ours).into()),
+    let mut kept = Object::parse(responses).unwrap_or_default();
+    let before = kept.len();
+    kept.retain(|key| !key.starts_with(OUR_KEYS));
+    match kept.len() {
+        length if length == before => Some(responses.into()),
+        0 => None,
+        _ => Some(kept.with(&[]).into()),
     }
 }

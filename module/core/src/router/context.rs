@@ -9,11 +9,13 @@ use super::access::{self, Tokens};
 use super::client::{self, ClientHeaders};
 use super::reply::Reply;
 use super::report::Report;
+use crate::catalog::view::View;
 use crate::catalog::{Catalog, Scopes, Source};
 use crate::config::{Backend, Settings};
-use crate::host::{Host, Millis};
+use crate::host::{Failure, Host, Millis};
 use crate::protocol::{Era, Error, Fault, Version};
 use crate::session::{Account, Channel, LinkSlot, Session};
+use crate::table::Key;
 use crate::wait;
 
 pub(super) struct Context<'a, H> {
@@ -30,6 +32,8 @@ pub(super) struct Context<'a, H> {
     /// The origin that the caller's own internal token is bound to.
     pub(super) token_origin: Option<&'a str>,
     pub(super) tokens: RefCell<Tokens>,
+    /// One request never asks for the same lists twice.
+    pub(super) fetched_views: RefCell<Vec<(Key, Rc<View>)>>,
     catalog: Option<&'a Rc<Catalog>>,
 }
 
@@ -57,6 +61,7 @@ impl<'a, H: Host> Context<'a, H> {
             started,
             token_origin: None,
             tokens: RefCell::default(),
+            fetched_views: RefCell::default(),
             catalog,
         }
     }
@@ -146,10 +151,7 @@ impl<'a, H: Host> Context<'a, H> {
         };
         let timeout = self.settings().subrequest_timeout;
         wait::all(backends.map(async |backend| {
-            let late = || {
-                Err(Fault::Backend
-                    .because(format!("backend {} did not answer in time", backend.location.name)))
-            };
+            let late = || Err(Error::of_backend(&backend.location.name, Failure::TimedOut));
             if let Err(error) =
                 wait::within(self.host, timeout, pin!(each(backend))).await.unwrap_or_else(late)
             {

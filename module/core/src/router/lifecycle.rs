@@ -111,6 +111,7 @@ pub(super) async fn announce<H: Host>(cx: &Context<'_, H>, catalog: &crate::cata
 pub(super) async fn delete<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error> {
     cx.resume_session().await?;
     let (cx, catalog) = (&*cx, cx.account.router.catalog().unwrap_or_default());
+    cx.session()?.close(cx.account);
     // The client need not wait for the answer, and its backends' sessions must end all the same.
     cx.host.outlive_client();
     cx.with_open_sessions(catalog.backends(), "a backend session was not ended", async |channel| {
@@ -118,6 +119,6 @@ pub(super) async fn delete<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error
         if has_state { channel.tell(&Post::bodiless(HttpMethod::Delete)).await } else { Ok(()) }
     })
     .await;
-    cx.session()?.close(cx.account, catalog.backends());
+    cx.session()?.unlink(cx.account, catalog.backends());
     cx.reply.accept(200)
 }

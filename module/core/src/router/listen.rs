@@ -14,6 +14,7 @@ use crate::catalog::Catalog;
 use crate::catalog::listing::Kind;
 use crate::host::{Host, Millis};
 use crate::json::Object;
+use crate::lease::Lease;
 use crate::protocol::error::status_of;
 use crate::protocol::request::Request;
 use crate::protocol::{Era, Error, Fault, IMPLEMENTATION, Outcome, meta};
@@ -26,32 +27,15 @@ const TICK: Millis = 1000;
 const LEASE: Millis = 5 * TICK;
 const MAX_SUBSCRIPTIONS: usize = 256;
 
-/// One of the streams that a user may hold open.
-struct Seat<'a, H: Host> {
-    host: &'a H,
-    key: Key,
-    number: usize,
-}
-
-impl<'a, H: Host> Seat<'a, H> {
-    fn take(cx: &Context<'a, H>) -> Result<Self, Error> {
-        let (host, limit, terms) =
-            (cx.host, cx.settings().max_streams, cx.account.terms(Class::State, LEASE));
-        let seats = Key::of(host, "stream").and(cx.account.user).and(cx.era.name());
-        let mut seats = (0..limit).map(|number| (seats.clone().and(number.to_ne_bytes()).finish(), number));
-        let free = seats.find(|(key, _)| host.table(|table| table.claim(*key, terms)));
-        let full = || {
-            Fault::TooMany
-                .because(format!("this user has {limit} streams open, the most that mcp_max_streams allows"))
-        };
-        free.map(|(key, number)| Self { host, key, number }).ok_or_else(full)
-    }
-}
-
-impl<H: Host> Drop for Seat<'_, H> {
-    fn drop(&mut self) {
-        self.host.table(|table| table.remove(self.key));
-    }
+/// One of the streams that a user may hold open, with its number.
+fn take_seat<'a, H: Host>(cx: &Context<'a, H>) -> Result<(Lease<'a, H>, usize), Error> {
+    let (limit, terms) = (cx.settings().max_streams, cx.account.terms(Class::State, LEASE));
+    let seats = Key::of(cx.host, "stream").and(cx.account.user).and(cx.era.name());
+    let take = |number: usize| {
+        Some((Lease::take(cx.host, seats.clone().and(number.to_ne_bytes()).finish(), terms)?, number))
+    };
+    let full = || format!("this user has {limit} streams open, the most that mcp_max_streams allows");
+    (0..limit).find_map(take).ok_or_else(|| Fault::TooMany.because(full()))
 }
 
 /// A session's one GET stream, as other requests see it: its identity, and the subscriptions that it serves.
@@ -70,7 +54,7 @@ fn digest<H: Host>(cx: &Context<'_, H>, subscriptions: &[Subscription]) -> [u8; 
 pub(super) async fn get<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error> {
     cx.resume_session().await?;
     let (cx, session, catalog) = (&*cx, cx.session()?, cx.catalog()?);
-    let seat = Seat::take(cx)?;
+    let (seat, _) = take_seat(cx)?;
     let audience = Audience::new([true; 3], session.record.profile.subscriptions.clone(), 0);
     let (key, identity, terms) =
         (presence_key(cx, session), cx.host.random(), cx.account.terms(Class::State, LEASE));
@@ -108,18 +92,17 @@ pub(super) async fn listen<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) 
             Fault::TooLarge.because(format!("a stream can follow {MAX_SUBSCRIPTIONS} resources at most"))
         );
     }
-    let seat = Seat::take(cx)?;
     let mut subscriptions = Vec::new();
     for uri in &uris {
         // The acknowledgement tells the client which ones are left out.
         subscriptions.extend(subscription(cx, catalog, uri).await.ok());
     }
+    // The stream would hold them for as long as it lasts.
+    cx.fetched_views.take();
+    let (seat, lane) = take_seat(cx)?;
     // A backend session has one GET stream, so each further stream of a caller needs a session of its own.
-    let audience = Audience::new(
-        LIST_CHANGES.map(|(flag, _)| filter.get(flag) == Some("true")),
-        subscriptions,
-        seat.number,
-    );
+    let audience =
+        Audience::new(LIST_CHANGES.map(|(flag, _)| filter.get(flag) == Some("true")), subscriptions, lane);
 
     let acknowledge = || {
         let mut honoured: serde_json::Map<_, _> =
@@ -153,7 +136,7 @@ pub(super) async fn listen<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) 
 async fn run<H: Host>(
     cx: &Context<'_, H>,
     catalog: &Rc<Catalog>,
-    seat: &Seat<'_, H>,
+    seat: &Lease<'_, H>,
     audience: &Audience,
     open: impl FnOnce(),
     still_wanted: impl AsyncFn() -> bool,
@@ -178,7 +161,7 @@ async fn run<H: Host>(
                 audience.open(cx.host);
             }
             loop {
-                cx.host.table(|table| _ = table.bytes(seat.key, Some(LEASE)));
+                seat.renew();
                 let is_over = cx.host.exiting()
                     || cx.host.client_left()
                     || audience.is_worn_out(sources.len())

@@ -79,7 +79,7 @@ fn epoch_key<H: Host>(cx: &Context<'_, H>) -> Key {
     cx.account.key("list epoch").finish()
 }
 
-/// The caller's view over `sources`, and whether any backend had to be asked for it.
+/// The caller's view over `sources`, and whether it was fetched for this request.
 pub(super) async fn view<H: Host>(
     cx: &Context<'_, H>,
     catalog: &Rc<Catalog>,
@@ -89,6 +89,9 @@ pub(super) async fn view<H: Host>(
 ) -> (Rc<View>, bool) {
     let (settings, router) = (cx.settings(), cx.account.router);
     let key = view_key(cx, catalog, kind, sources);
+    if let Some((_, view)) = cx.fetched_views.borrow().iter().find(|(fetched, _)| *fetched == key) {
+        return (view.clone(), true);
+    }
     let kept = router.worker.views.borrow_mut().get(key, cx.host.now()).filter(|_| keep != Keep::Nothing);
     let current = |source: usize| {
         let listing = kept.as_ref()?.fetched[source].as_ref()?.as_ref().ok()?;
@@ -114,6 +117,7 @@ pub(super) async fn view<H: Host>(
     let warn = |warning: String| log_hourly(cx.host, LogLevel::Warn, &warning);
     let view = Rc::new(View::new(catalog.clone(), kind, cx.era, cx.scopes(), fetched, warn));
     router.worker.views.borrow_mut().put(key, view.clone(), cx.host.now(), settings.list_cache);
+    cx.fetched_views.borrow_mut().push((key, view.clone()));
     (view, true)
 }
 
@@ -138,12 +142,9 @@ async fn fetch<H: Host>(cx: &Context<'_, H>, source: &Source, kind: Kind) -> Fet
             contents => contents,
         }
     }));
-    let late = || Err(Fault::Backend.because(format!("backend {} {}", source.location, Failure::TimedOut)));
+    let late = || Err(Error::of_backend(&source.location, Failure::TimedOut));
     let contents = wait::within(cx.host, cx.settings().list_timeout, pages).await.unwrap_or_else(late);
     cx.report.backend_wait.stop(cx.host.now());
-    if kind == Kind::Tools {
-        source.tools_asked_at.set(Some(cx.host.now()));
-    }
     let contents = contents.inspect_err(|error| {
         cx.account.report(&format!("{} lacks {}", kind.method(), source.location), error)
     })?;
@@ -187,6 +188,7 @@ async fn read_pages<H: Host>(
         let next = contents.add_page(kind, &result).map_err(|why| channel.failed(why))?;
         let went_round = contents.items.len() == before && (may_be_past_the_end || next == cursor);
         if next.is_none() || went_round {
+            contents.size = contents.size.max(result.len());
             contents.only_page = cursor.is_none().then_some(result);
             return Ok(Rc::new(contents));
         }

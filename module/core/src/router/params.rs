@@ -13,12 +13,12 @@ use crate::protocol::mirror::Param;
 use crate::protocol::request::Request;
 use crate::protocol::{Error, Fault};
 
-fn in_listing(listing: &Contents, target: &Target<'_>) -> Vec<Param> {
-    listing.item(&target.name).and_then(|item| item.params.clone().ok()).unwrap_or_default()
+fn in_listing(listing: &Contents, target: &Target<'_>) -> Option<Vec<Param>> {
+    listing.item(&target.name).map(|item| item.params.clone().unwrap_or_default())
 }
 
 fn as_last_listed(target: &Target<'_>) -> Option<Vec<Param>> {
-    Some(in_listing(&*target.source.latest(Kind::Tools)?, target))
+    in_listing(&*target.source.latest(Kind::Tools)?, target)
 }
 
 async fn as_listed_for_caller<H: Host>(
@@ -29,7 +29,7 @@ async fn as_listed_for_caller<H: Host>(
 ) -> Vec<Param> {
     let source = catalog.sources.iter().position(|source| std::ptr::eq(source, target.source));
     let (view, _) = lists::view(cx, catalog, Kind::Tools, source.as_slice(), keep).await;
-    view.listings().flat_map(|(_, listing)| in_listing(listing, target)).collect()
+    view.listings().find_map(|(_, listing)| in_listing(listing, target)).unwrap_or_default()
 }
 
 /// What a stateless backend needs of a session client, which sends no such headers.

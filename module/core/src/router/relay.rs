@@ -1,12 +1,12 @@
 //! Passes what a backend sends for a request on to the client, each message as soon as it has come.
 
-use super::adapt::Adapter;
+use super::adapt::{self, Adapter};
 use super::context::Context;
 use super::outbound::{Call, Subject};
 use super::{consent, lists, questions};
 use crate::catalog::listing::Kind;
 use crate::host::Host;
-use crate::json::{self, Object};
+use crate::json::Object;
 use crate::protocol::error::{code, status_of};
 use crate::protocol::reader::{Field, Reader};
 use crate::protocol::{Era, Error, Outcome, Severity, id, meta};
@@ -62,13 +62,17 @@ fn answer<H: Host>(
         }
         None => {}
     }
-    let is_interim =
-        || reader.field(Field::ResultType).and_then(json::text).is_some_and(|kind| kind != "complete");
-    if (cx.era, channel.link.era) == (Era::Session, Era::Stateless) && !has_begun && is_interim() {
-        let needs_input = "needs input from the client, which can't be relayed between protocol eras";
+    let is_bridged_down = (cx.era, channel.link.era) == (Era::Session, Era::Stateless);
+    let needs_input = "needs input from the client, which can't be relayed between protocol eras";
+    let is_interim = || reader.field(Field::ResultType).is_some_and(adapt::is_interim);
+    if is_bridged_down && !has_begun && is_interim() {
         return put_off(reader).map(Ending::PutOff).ok_or_else(|| channel.failed(needs_input));
     }
     write_result(cx, conversation, adapter);
+    // A large result shows this only as it passes.
+    if is_bridged_down && adapter.is_interim {
+        return Err(conversation.channel.failed(needs_input));
+    }
     adapter.add_missing(conversation.reader(), |json| cx.reply.push(json.as_bytes()));
     cx.reply.push(b"}}");
     cx.reply.end(if adapter.is_error { Outcome::ToolError } else { Outcome::Ok }, 200, &[]);

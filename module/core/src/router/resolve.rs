@@ -10,15 +10,12 @@ use super::context::{Context, missing_scopes};
 use super::lists::{self, Keep};
 use super::questions;
 use crate::catalog::listing::Kind;
-use crate::catalog::view::{Entry, Lookup, View};
+use crate::catalog::view::{Entry, Lookup, View, filter_admits};
 use crate::catalog::{Catalog, Claim, Source};
 use crate::config::Backend;
-use crate::host::{Host, Millis};
+use crate::host::Host;
 use crate::protocol::request::Message;
 use crate::protocol::{Error, Fault};
-
-/// How long a backend's last list of tools shows that it has no claim to another's name.
-const RIVALS_CHECKED_FOR: Millis = 300_000;
 
 pub(super) struct Target<'a> {
     pub(super) source: &'a Source,
@@ -81,18 +78,11 @@ pub(super) async fn tool<'a, H: Host>(
         });
     }
     let claims = permitted_claims(cx, catalog, Kind::Tools, name)?;
-    let was_asked = |source: &Source| {
-        source.tools_asked_at.get().is_some_and(|at| cx.host.now() < at + RIVALS_CHECKED_FOR)
-    };
-    let mut listed = claims.iter().filter(|claim| is_listed(catalog, claim));
+    // Any caller's list shows that the name is no invention. Only this caller's can choose between backends.
+    let has_one_source = claims.iter().all(|claim| claim.source == claims[0].source);
+    let mut listed = claims.iter().filter(|claim| has_one_source && is_listed(catalog, claim));
     let target = match (listed.next(), listed.next()) {
-        (Some(claim), None)
-            if claims
-                .iter()
-                .all(|other| other.source == claim.source || was_asked(&catalog.sources[other.source])) =>
-        {
-            Target::claimed(catalog, *claim)
-        }
+        (Some(claim), None) => Target::claimed(catalog, *claim),
         _ => Box::pin(search(cx, catalog, Kind::Tools, name, &claims)).await?,
     };
     cx.report.tool_is_known.set(true);
@@ -153,23 +143,27 @@ async fn search<'a, H: Host>(
         }
         // A qualified name stays good after its rival has gone.
         let is_offered = |claim: &&Claim| {
-            let listing = view.listings().find(|(source, _)| *source == claim.source);
-            listing
-                .and_then(|(_, listing)| listing.item(claim.original))
-                .is_some_and(|item| claim.import.admits(item.name()))
+            let item = view.listing(claim.source).and_then(|listing| listing.item(claim.original));
+            item.is_some_and(|item| claim.import.admits(item.name()))
         };
         if let Some(claim) = claims.iter().filter(|claim| claim.qualified).find(is_offered) {
             return Ok(Target::claimed(catalog, *claim));
         }
-        if kind.is_named_by_uri() {
-            let other = if kind == Kind::Resources { Kind::Templates } else { Kind::Resources };
-            let (other, _) = lists::view(cx, catalog, other, &sources, keep).await;
-            let lookup = if kind == Kind::Resources { other.expansion_of(name) } else { other.lookup(name) };
-            if let Some(target) = conclude(catalog, kind, name, lookup)?
-                .or_else(|| sole_provider(catalog, claims, [&view, &other]))
-            {
-                return Ok(target);
+        let target = match kind {
+            Kind::Resources => {
+                let (templates, _) = lists::view(cx, catalog, Kind::Templates, &sources, keep).await;
+                unlisted_resource(catalog, name, claims, &view, &templates)?
             }
+            // A completion can be for a plain resource too.
+            Kind::Templates => {
+                let (resources, _) = lists::view(cx, catalog, Kind::Resources, &sources, keep).await;
+                conclude(catalog, kind, name, resources.lookup(name))?
+                    .or_else(|| sole_provider(catalog, claims, [&view, &resources]))
+            }
+            Kind::Tools | Kind::Prompts => None,
+        };
+        if let Some(target) = target {
+            return Ok(target);
         }
         if is_fresh {
             return Err(explain_absence(catalog, kind, name, &view));
@@ -202,6 +196,29 @@ fn conclude<'a>(
             Err(not_found(kind, name, &format!(": several backends have it, so use {}", names.join(" or "))))
         }
     }
+}
+
+fn unlisted_resource<'a>(
+    catalog: &'a Catalog,
+    uri: &'a str,
+    claims: &[Claim<'a>],
+    resources: &View,
+    templates: &View,
+) -> Result<Option<Target<'a>>, Error> {
+    let Some(target) = conclude(catalog, Kind::Resources, uri, templates.expansion_of(uri))? else {
+        return Ok(sole_provider(catalog, claims, [resources, templates]));
+    };
+    // A template that is offered must not open a way to what a filter withholds.
+    let admits = |claim: &Claim| {
+        let lists = resources.listing(claim.source).zip(templates.listing(claim.source));
+        !claim.import.is_filtered()
+            || lists.is_some_and(|(resources, templates)| {
+                filter_admits(claim.import, resources, templates, &target.name)
+            })
+    };
+    let is_admitted =
+        claims.iter().filter(|claim| std::ptr::eq(&catalog.sources[claim.source], target.source)).any(admits);
+    Ok(is_admitted.then_some(target))
 }
 
 /// A tool can link to a resource that no list has. Where one backend alone has resources, it must be that one's.

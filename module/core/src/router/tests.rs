@@ -141,7 +141,7 @@ fn a_malformed_id_of_a_backend_is_never_written_back() {
         assert!(only_message(&response).contains("malformed"));
     });
     world.run();
-    assert!(world.seen.borrow().last().unwrap().body.contains("tools/call"));
+    assert!(world.seen.borrow().iter().all(|seen| !seen.body.contains("0x1")));
 }
 
 proptest! {

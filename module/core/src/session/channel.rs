@@ -84,26 +84,39 @@ impl ConnectionHints {
     }
 }
 
+/// How far one request has got in replacing a lost link.
+#[derive(PartialEq, Eq)]
+enum Replaced {
+    No,
+    /// By one that another request, another node or the Lua router opened. That can be lost as well.
+    ByAnothers,
+    ForGood,
+}
+
 pub(crate) struct Channel<'a, H: Host> {
     pub(super) slot: &'a LinkSlot<'a, H>,
     pub(super) access: &'a Access,
     pub(crate) link: Link,
+    /// The link was not in the table, so opening the channel took time.
+    pub(crate) was_cold: bool,
     /// The id of a request that is to be cancelled if its client leaves, which drops the channel.
     pub(crate) cancel_on_drop: Option<String>,
 }
 
 impl<'a, H: Host> Channel<'a, H> {
     pub(crate) fn on(slot: &'a LinkSlot<'a, H>, access: &'a Access, link: Link) -> Self {
-        Self { slot, access, link, cancel_on_drop: None }
+        Self { slot, access, link, was_cold: false, cancel_on_drop: None }
     }
 
     /// Finds the backend session, or opens it.
     pub(crate) async fn open(slot: &'a LinkSlot<'a, H>, access: &'a Access) -> Result<Self, Error> {
-        let link = match slot.cached() {
-            Some(link) => link,
-            None => Box::pin(Self::on(slot, access, Link::default()).obtain(None, true)).await?.0,
-        };
-        Ok(Self::on(slot, access, link))
+        if let Some(link) = slot.cached() {
+            return Ok(Self::on(slot, access, link));
+        }
+        let mut channel = Self::on(slot, access, Link::default());
+        (channel.link, _) = Box::pin(channel.obtain(None, true)).await?;
+        channel.was_cold = true;
+        Ok(channel)
     }
 
     pub(crate) fn account(&self) -> Account<'a, H> {
@@ -115,7 +128,7 @@ impl<'a, H: Host> Channel<'a, H> {
     }
 
     pub(crate) fn failed(&self, why: impl std::fmt::Display) -> Error {
-        Fault::Backend.because(format!("backend {} {why}", self.location()))
+        Error::of_backend(self.location(), why)
     }
 
     async fn obtain(&self, lost: Option<&Link>, trust_store: bool) -> Result<(Link, bool), Error> {
@@ -132,19 +145,18 @@ impl<'a, H: Host> Channel<'a, H> {
         &mut self,
         write: impl Fn(&Link) -> Post<'p>,
     ) -> Result<Sent<H::Exchange>, Error> {
-        // The first replacement can be one that another node or the Lua router stored, and be lost as well.
-        let mut replacements = [true, false].into_iter();
+        let mut replaced = Replaced::No;
         loop {
             let post = write(&self.link);
             let sent = self.send(&post).await?;
-            match (&sent, replacements.next()) {
-                (Sent::Rejected(rejection), Some(trust_store)) if self.is_lost(&post, rejection) => {
-                    if Box::pin(self.replace_link(trust_store)).await? {
-                        replacements.next();
-                    }
-                }
-                _ => return Ok(sent),
+            if replaced == Replaced::ForGood
+                || !matches!(&sent, Sent::Rejected(rejection) if self.is_lost(&post, rejection))
+            {
+                return Ok(sent);
             }
+            let is_first = replaced == Replaced::No;
+            let is_new = Box::pin(self.replace_link(is_first)).await?;
+            replaced = if is_first && !is_new { Replaced::ByAnothers } else { Replaced::ForGood };
         }
     }
 
@@ -169,7 +181,7 @@ impl<'a, H: Host> Channel<'a, H> {
             let message = format_args!(
                 "backend {location} no longer knows a session, so its state was lost: opened a new one"
             );
-            account.log(LogLevel::Warn, message);
+            account.host.log(LogLevel::Warn, message);
         }
         metrics::RETRIES.count(account.host, [&account.router.id, location]);
         self.link = link;
@@ -226,8 +238,10 @@ impl<'a, H: Host> Channel<'a, H> {
                 }
                 let timeout = self.account().settings().subrequest_timeout;
                 let body = wait::within(host, timeout, pin!(wait::short_body(&mut exchange))).await;
-                let rejection =
-                    Rejection::new(status, body.and_then(Result::ok).unwrap_or_default(), post.id.as_deref());
+                let rejection = match body {
+                    Some(Ok(body)) => Rejection::new(status, body, post.id.as_deref()),
+                    _ => Rejection::unread(status),
+                };
                 Ok((exchange, Some(Box::new(rejection))))
             }
             Err(failure @ (Failure::UnverifiedTls | Failure::NotProxied)) => {

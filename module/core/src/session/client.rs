@@ -15,6 +15,9 @@ use crate::protocol::{Error, Fault, Severity, Version};
 use crate::table::{Class, Key, MAX_VALUE};
 use crate::{metrics, wait};
 
+/// How often, at least, a session in use renews its links.
+pub(super) const RENEWALS_PER_TIMEOUT: Millis = 4;
+
 /// What a session remembers of its client. As JSON, a record in the store.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -125,7 +128,7 @@ impl Session {
         let session = Self { id: id.into(), record, key };
         let age = account.host.now().saturating_sub(session.record.renewed);
         let interval = settings.store.as_ref().map_or(Millis::MAX, |store| store.refresh.min(store.valid));
-        if age < interval.min(settings.session_timeout / 4) {
+        if age < interval.min(settings.session_timeout / RENEWALS_PER_TIMEOUT) {
             return Ok(session);
         }
         Box::pin(session.renew(account, age)).await
@@ -156,26 +159,19 @@ impl Session {
 
     /// Keeps the session's links and rows alive with it, and learns whether the store has dropped it.
     async fn renew<H: Host>(self, account: Account<'_, H>, age: Millis) -> Result<Self, Error> {
-        let now = account.host.now();
-        let session = self.edit(account, |record| record.renewed = now)?;
-        let backends: Vec<_> =
-            account.router.catalog().iter().flat_map(|catalog| catalog.backends()).cloned().collect();
-        let linked: Vec<_> = backends
-            .into_iter()
-            .filter(|backend| LinkSlot::of_session(account, &session, backend).cached().is_some())
-            .collect();
+        let catalog = account.router.catalog().unwrap_or_default();
+        let is_linked =
+            |backend: &&Rc<Backend>| LinkSlot::of_session(account, &self, backend).cached().is_some();
+        let linked: Vec<_> = catalog.backends().filter(is_linked).cloned().collect();
         match Store::of(account) {
-            None => Ok(session),
+            None => {}
             Some(store) if age < store.config.valid => {
-                let copy = session.clone();
+                let copy = self.clone();
                 account.detach(async move |account| copy.confirm(account, &linked).await);
-                Ok(session)
             }
-            Some(_) => {
-                session.confirm(account, &linked).await;
-                session.edit(account, |_| ())
-            }
+            Some(_) => self.confirm(account, &linked).await,
         }
+        self.edit(account, |record| record.renewed = account.host.now())
     }
 
     /// While the store is down, the table's word stands.
@@ -183,7 +179,8 @@ impl Session {
         let Some(store) = Store::of(account) else { return };
         let outcome = async {
             if !store.has_session(&self.id).await? {
-                self.forget(account, linked.iter());
+                account.host.table(|table| table.remove(self.key));
+                self.unlink(account, linked.iter());
                 return Ok(());
             }
             match store.record::<Profile>(&self.id, OUR_KEY).await? {
@@ -247,18 +244,18 @@ impl Session {
             .ok_or_else(too_large)
     }
 
-    pub(crate) fn close<'b, H: Host>(
-        &self,
-        account: Account<'_, H>,
-        backends: impl Iterator<Item = &'b Rc<Backend>>,
-    ) {
-        self.forget(account, backends);
+    /// Its links stay until [`Session::unlink`], so that their backends can be told.
+    pub(crate) fn close<H: Host>(&self, account: Account<'_, H>) {
+        account.host.table(|table| table.remove(self.key));
         count_session(account, -1);
         metrics::SESSIONS.count(account.host, [&account.router.id, "closed"]);
     }
 
-    fn forget<'b, H: Host>(&self, account: Account<'_, H>, backends: impl Iterator<Item = &'b Rc<Backend>>) {
-        account.host.table(|table| table.remove(self.key));
+    pub(crate) fn unlink<'b, H: Host>(
+        &self,
+        account: Account<'_, H>,
+        backends: impl Iterator<Item = &'b Rc<Backend>>,
+    ) {
         backends.for_each(|backend| LinkSlot::of_session(account, self, backend).remove());
     }
 }

@@ -73,6 +73,9 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
             let reader = self.reader();
             let is_ours = || self.id.is_some_and(|sent| id::answers(sent, reader.id()));
             return Ok(Some(match (step, reader.has_method()) {
+                (_, true) if self.incoming.messages.committed => {
+                    return Err(self.channel.failed(Unreadable::Malformed));
+                }
                 (Step::Message, true)
                     if reader
                         .id()

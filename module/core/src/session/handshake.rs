@@ -49,7 +49,7 @@ impl<H: Host> Channel<'_, H> {
             return Ok(stateless_link());
         }
         let mut version = client.and_then(|client| client.version).unwrap_or(Version::LAST_WITH_SESSIONS);
-        let mut probed = client.is_none();
+        let mut probed = false;
         let mut untried = Version::NEWEST_FIRST
             .into_iter()
             .filter(move |other| other.era() == Era::Session && *other != version);
@@ -57,7 +57,7 @@ impl<H: Host> Channel<'_, H> {
             let conclusive = !refusal.says_nothing_of_the_era();
             if conclusive
                 && !std::mem::replace(&mut probed, true)
-                && self.era(doubt).await? == Some(Era::Stateless)
+                && self.era(true).await? == Some(Era::Stateless)
             {
                 return Ok(stateless_link());
             }
@@ -91,12 +91,8 @@ impl<H: Host> Channel<'_, H> {
     async fn era(&mut self, doubt: bool) -> Result<Option<Era>, Error> {
         let (host, server) = (self.account().host, &self.account().router.id);
         let key = Key::of(host, "era").and(server).and(self.location()).finish();
-        // A session client asks only after a refusal, which speaks against a verdict of "sessions".
-        let known = host
-            .table(|table| table.get(key, None))
-            .filter(|era| *era == Era::Stateless || self.slot.session.is_none());
-        if known.is_some() && !doubt {
-            return Ok(known);
+        if let Some(known) = host.table(|table| table.get(key, None)).filter(|_| !doubt) {
+            return Ok(Some(known));
         }
         self.link = stateless_link();
         let probe = own_request(&self.link, &id::fresh(host), "server/discover", "{}");

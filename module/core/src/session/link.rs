@@ -4,10 +4,12 @@ use std::pin::pin;
 
 use serde::{Deserialize, Serialize};
 
+use super::client::RENEWALS_PER_TIMEOUT;
 use super::store::{OUR_KEY, Store};
 use super::{Account, Session};
 use crate::config::Backend;
 use crate::host::{Host, Millis};
+use crate::lease::Lease;
 use crate::protocol::{Era, Error, Fault};
 use crate::table::{Class, Key, MAX_VALUE};
 use crate::wait;
@@ -96,12 +98,18 @@ impl<'a, H: Host> LinkSlot<'a, H> {
         Some((Store::of(self.account)?, &self.session?.id))
     }
 
+    /// A session renews its links only now and then, and they must not expire before it does.
+    fn lifetime(&self) -> Millis {
+        let timeout = self.account.settings().session_timeout;
+        timeout + timeout / RENEWALS_PER_TIMEOUT
+    }
+
     fn our_key(&self) -> String {
         [OUR_KEY, &self.backend.location.name].concat()
     }
 
     fn cached_with_row(&self) -> Option<(Link, Row)> {
-        self.account.host.table(|table| table.get(self.key, Some(self.account.settings().session_timeout)))
+        self.account.host.table(|table| table.get(self.key, Some(self.lifetime())))
     }
 
     pub(crate) fn cached(&self) -> Option<Link> {
@@ -110,7 +118,7 @@ impl<'a, H: Host> LinkSlot<'a, H> {
 
     fn cache(&self, link: &Link, row: Row) -> bool {
         let class = if link.session.is_some() { Class::State } else { Class::Cache };
-        let terms = self.account.terms(class, self.account.settings().session_timeout);
+        let terms = self.account.terms(class, self.lifetime());
         self.account.host.table(|table| table.put(self.key, &(link, row), terms))
     }
 
@@ -144,8 +152,9 @@ impl<'a, H: Host> LinkSlot<'a, H> {
         open: impl AsyncFnOnce() -> Result<Link, Error>,
     ) -> Result<(Link, bool), Error> {
         let (host, mut pause) = (self.account.host, 1);
+        let opening = Key::of(host, "opening").and(bytemuck::bytes_of(&self.key)).finish();
         let lease = loop {
-            let lease = Lease::take(self);
+            let lease = Lease::take(host, opening, self.account.terms(Class::State, LEASE));
             match (self.cached().filter(|link| !is_same(link, lost)), lease) {
                 (Some(link), _) => return Ok((link, false)),
                 (None, Some(lease)) => break lease,
@@ -172,7 +181,13 @@ impl<'a, H: Host> LinkSlot<'a, H> {
             }
             Ok((link, true))
         });
-        wait::race(work, pin!(lease.hold())).await
+        let hold = pin!(async {
+            loop {
+                wait::sleep(host, LEASE / 4).await;
+                lease.renew();
+            }
+        });
+        wait::race(work, hold).await
     }
 
     async fn publish(&self, link: &Link) -> Result<(), Error> {
@@ -185,7 +200,7 @@ impl<'a, H: Host> LinkSlot<'a, H> {
 
     /// Changes the cached link, if it is still for the same backend session as `known`.
     fn replace(&self, known: &Link, change: impl FnOnce(Link) -> Option<(Link, Row)>) {
-        let terms = self.account.terms(Class::State, self.account.settings().session_timeout);
+        let terms = self.account.terms(Class::State, self.lifetime());
         self.account.host.table(|table| {
             let current =
                 table.get::<(Link, Row)>(self.key, None).filter(|(current, _)| is_same(current, Some(known)));
@@ -230,34 +245,6 @@ impl<'a, H: Host> LinkSlot<'a, H> {
 
 fn is_same(link: &Link, other: Option<&Link>) -> bool {
     other.is_some_and(|other| (link.era, &link.session) == (other.era, &other.session))
-}
-
-/// The right to open a link.
-struct Lease<'a, H: Host> {
-    host: &'a H,
-    key: Key,
-}
-
-impl<'a, H: Host> Lease<'a, H> {
-    fn take(slot: &LinkSlot<'a, H>) -> Option<Self> {
-        let host = slot.account.host;
-        let key = Key::of(host, "opening").and(bytemuck::bytes_of(&slot.key)).finish();
-        let terms = slot.account.terms(Class::State, LEASE);
-        host.table(|table| table.claim(key, terms)).then(|| Self { host, key })
-    }
-
-    async fn hold<T>(&self) -> T {
-        loop {
-            wait::sleep(self.host, LEASE / 4).await;
-            self.host.table(|table| _ = table.bytes(self.key, Some(LEASE)));
-        }
-    }
-}
-
-impl<H: Host> Drop for Lease<'_, H> {
-    fn drop(&mut self) {
-        self.host.table(|table| table.remove(self.key));
-    }
 }
 
 #[cfg(test)]

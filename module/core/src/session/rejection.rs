@@ -27,7 +27,7 @@ impl RpcError {
 pub(crate) struct Rejection {
     pub(crate) status: u16,
     pub(crate) error: Option<RpcError>,
-    /// The error has the request's id, so the server got as far as reading the request.
+    /// The error has, or may have, the request's id: the server got as far as reading the request.
     addressed: bool,
     /// The start of the body, in lower case.
     text: String,
@@ -44,6 +44,11 @@ impl Rejection {
         Self { status, error: error.and_then(RpcError::parse), addressed, text }
     }
 
+    /// For a body that was too long, cut short or late. It could have said anything.
+    pub(crate) fn unread(status: u16) -> Self {
+        Self { status, error: None, addressed: true, text: String::new() }
+    }
+
     pub(crate) fn code(&self) -> Option<i64> {
         self.error.as_ref().map(|error| error.code)
     }
@@ -54,11 +59,20 @@ impl Rejection {
 
     /// Whether the body says that the session is missing or unknown.
     ///
-    /// A tool's own error can say so too, of some other session. It has the request's id and a code that no
-    /// transport uses.
+    /// A tool's own error can say so too, of some other session. It has the request's id, as only a few transports'
+    /// errors do, and those are known by their code or wording.
     pub(crate) fn blames_session(&self) -> bool {
-        let from_transport =
-            !self.addressed || matches!(self.code(), Some(-32000 | -32001 | code::INVALID_REQUEST));
+        let from_transport = match self.code() {
+            _ if !self.addressed => true,
+            Some(-32001) => true,
+            Some(-32000 | code::INVALID_REQUEST) => self.mentions(&[
+                "bad request: ",
+                "mcp-session-id",
+                "missing session id",
+                "no valid session id",
+            ]),
+            _ => false,
+        };
         let problems = [
             "not found",
             "no valid",

@@ -188,7 +188,7 @@ fn a_router_in_a_location_that_something_else_answers() {
 fn a_vend_without_its_secret() {
     let server = router_with(&["mcp_user guest;", &format!("mcp_vend /_a secret_env=UNSET_SECRET; {HERE}")]);
 
-    assert_refused(&server, "set UNSET_SECRET in the environment");
+    assert_refused(&server, "set UNSET_SECRET in nginx's environment");
 }
 
 #[test]
