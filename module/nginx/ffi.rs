@@ -212,6 +212,11 @@ impl Log {
 /// An event that can be posted and timed. It takes itself off nginx's queues when it is dropped.
 pub(crate) struct Event(UnsafeCell<ngx_event_t>);
 
+/// What is never freed, and has an [`Event`].
+pub(crate) trait Wakeable {
+    fn woken(&'static self);
+}
+
 impl Event {
     pub(crate) fn new(log: Log) -> Self {
         // SAFETY: zeros are an idle event.
@@ -222,6 +227,14 @@ impl Event {
     pub(crate) fn bind(&'static self, handler: unsafe extern "C" fn(*mut ngx_event_t), data: *const c_void) {
         // SAFETY: nginx doesn't know the event yet.
         unsafe { ((*self.0.get()).handler, (*self.0.get()).data) = (Some(handler), data.cast_mut()) }
+    }
+
+    pub(crate) fn bind_to<T: Wakeable + 'static>(&'static self, owner: &'static T) {
+        unsafe extern "C" fn handler<T: Wakeable + 'static>(event: *mut ngx_event_t) {
+            // SAFETY: `bind_to` paired this handler with a `T` that is never freed.
+            guard((), || unsafe { &*(*event).data.cast::<T>() }.woken());
+        }
+        self.bind(handler::<T>, ptr::from_ref(owner).cast());
     }
 
     /// Runs the handler before nginx waits again.

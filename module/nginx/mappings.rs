@@ -1,5 +1,7 @@
 //! Keeps each router's catalog in step with its mapping file. No request ever waits for a file.
 
+#![forbid(unsafe_code)]
+
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::Read;
@@ -13,10 +15,9 @@ use mcp_router_core::catalog::{Catalog, mapping};
 use mcp_router_core::config::Backends;
 use mcp_router_core::host::Millis;
 use mcp_router_core::{Router, wait};
-use nginx_sys::ngx_event_t;
 
 use crate::conf::MainConf;
-use crate::ffi::{self, Event, Log, guard};
+use crate::ffi::{self, Event, Log, Wakeable, guard};
 use crate::zone::Server;
 
 const INTERVAL: Millis = 250;
@@ -110,18 +111,18 @@ pub(crate) fn watch(conf: &'static MainConf) {
     let watcher: &'static Watcher = Box::leak(Box::new(watcher));
     // A worker that replaces a dead one starts from the master's copy, which can be old.
     wait::finish(watcher.check_all());
-    watcher.timer.bind(tick, std::ptr::from_ref(watcher).cast());
+    watcher.timer.bind_to(watcher);
     watcher.timer.schedule(ffi::now() + INTERVAL, true);
 }
 
-unsafe extern "C" fn tick(event: *mut ngx_event_t) {
-    // SAFETY: `watch` bound the event to a watcher that is never freed.
-    let watcher: &'static Watcher = unsafe { &*(*event).data.cast() };
-    let mut round = watcher.round.take().unwrap_or_else(|| Box::pin(watcher.check_all()));
-    if guard(Poll::Ready(()), || wait::poll_once(round.as_mut())).is_pending() {
-        watcher.round.replace(Some(round));
-        watcher.timer.post_next();
-    } else {
-        watcher.timer.schedule(ffi::now() + INTERVAL, true);
+impl Wakeable for Watcher {
+    fn woken(&'static self) {
+        let mut round = self.round.take().unwrap_or_else(|| Box::pin(self.check_all()));
+        if guard(Poll::Ready(()), || wait::poll_once(round.as_mut())).is_pending() {
+            self.round.replace(Some(round));
+            self.timer.post_next();
+        } else {
+            self.timer.schedule(ffi::now() + INTERVAL, true);
+        }
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Freed, a buffer of this size goes back to the system, and the next one takes a page fault for every 4 KB.
 
+#![forbid(unsafe_code)]
+
 use std::cell::RefCell;
 
 pub(crate) const SIZE: usize = 256 * 1024;

@@ -37,6 +37,20 @@ pub(crate) struct Client {
     output: RefCell<Output>,
 }
 
+impl Client {
+    fn pinned(&self) -> &'static Self {
+        // SAFETY: a client exists only inside a task, which stays in its request's pool as long as any subrequest.
+        unsafe { &*ptr::from_ref(self) }
+    }
+
+    /// From now on, only a failed write shows that the client has left.
+    fn stop_watching(&self) {
+        self.outlives_client.set(true);
+        // SAFETY: the request is live.
+        unsafe { (*self.request.as_ptr()).read_event_handler = Some(ngx_http_block_reading) }
+    }
+}
+
 pub(crate) struct Task {
     /// First, so that it is dropped before what it borrows.
     future: Cell<Option<Pin<Box<dyn Future<Output = ()>>>>>,

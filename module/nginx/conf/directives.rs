@@ -1,5 +1,7 @@
 //! The directives and their arguments. `docs/directives.md` is the reference.
 
+#![forbid(unsafe_code)]
+
 use std::cell::OnceCell;
 use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;

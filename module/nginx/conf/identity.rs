@@ -1,5 +1,7 @@
 //! Refuses an identity that a client could simply choose.
 
+#![forbid(unsafe_code)]
+
 use super::neighbours::Location;
 use super::{Claim, Placed};
 

@@ -1,5 +1,7 @@
 //! Builds each router once all locations are known, and finds the mistakes that span several of them.
 
+#![forbid(unsafe_code)]
+
 use std::collections::HashMap;
 use std::rc::Rc;
 

@@ -11,9 +11,6 @@ use crate::spare;
 /// With this much waiting for the future, the backend is no longer read.
 const FULL_INBOX: usize = spare::SIZE - 32 * 1024;
 
-/// Past this, a reply is taken for a large one.
-const SMALL_INBOX: usize = 8 * 1024;
-
 static mut NEXT_HEADER_FILTER: ngx_http_output_header_filter_pt = None;
 static mut NEXT_BODY_FILTER: ngx_http_output_body_filter_pt = None;
 
@@ -65,11 +62,15 @@ unsafe fn take(state: &State, chain: *mut ngx_chain_t) -> ngx_int_t {
         return OK;
     }
     if !state.is_abandoned() && size > 0 {
-        if inbox.capacity() < FULL_INBOX && inbox.len() + size > SMALL_INBOX {
+        // `length` is what is still to come, where the backend has said so.
+        let coming = size + state.upstream().map_or(0, |upstream| upstream.length.max(0) as usize);
+        if inbox.capacity() < FULL_INBOX && (state.has_paused.get() || inbox.len() + coming > spare::SIZE / 2)
+        {
             let small = std::mem::replace(&mut *inbox, spare::take());
             inbox.extend_from_slice(&small);
         }
-        inbox.reserve(size);
+        let room = if inbox.capacity() < FULL_INBOX { coming } else { size };
+        inbox.reserve(room);
     }
     for buffer in buffers() {
         if buffer.in_file() != 0 {

@@ -1,11 +1,13 @@
 //! The core's [`Host`], made of the pieces around it.
 
+#![forbid(unsafe_code)]
+
 use std::task::Poll;
 
 use mcp_router_core::Host;
 use mcp_router_core::config::Location;
 use mcp_router_core::host::{Chunk, Flush, Millis, Outgoing, ResponseHead};
-use nginx_sys::{ngx_http_block_reading, ngx_time};
+use nginx_sys::ngx_time;
 
 use super::{Client, detached};
 use crate::ffi;
@@ -44,9 +46,7 @@ impl Host for Server<Client> {
     }
 
     fn outlive_client(&self) {
-        self.client.outlives_client.set(true);
-        // SAFETY: the request is live.
-        unsafe { (*self.client.request.as_ptr()).read_event_handler = Some(ngx_http_block_reading) }
+        self.client.stop_watching();
     }
 
     fn client_left(&self) -> bool {
@@ -73,12 +73,5 @@ impl Host for Server<Client> {
 
     fn random(&self) -> [u8; 16] {
         rand::random::<u128>().to_ne_bytes()
-    }
-}
-
-impl Client {
-    fn pinned(&self) -> &'static Self {
-        // SAFETY: a client exists only inside a task, which stays in its request's pool as long as any subrequest.
-        unsafe { &*std::ptr::from_ref(self) }
     }
 }

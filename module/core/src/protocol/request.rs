@@ -73,7 +73,7 @@ fn invalid(message: impl Into<String>) -> Error {
 }
 
 fn read_envelope(body: &[u8]) -> Result<Envelope<'_>, Error> {
-    let text = std::str::from_utf8(body)
+    let text = simdutf8::compat::from_utf8(body)
         .map_err(|error| Fault::Parse.because(format!("the body is not UTF-8: {error}")))?
         .trim_start_matches('\u{feff}');
     if text.trim_ascii_start().is_empty() {
@@ -178,13 +178,23 @@ fn check_keys(object: &Object<'_>, reserved: &[&str], place: &str) -> Result<(),
                 return Err(invalid(format!(r#"{place} repeats the key "{key}""#)));
             }
             seen |= 1 << index;
-        } else if let Some(known) = reserved.iter().find(|known| loosely(known).eq(loosely(key))) {
+        } else if let Some(known) = reserved.iter().find(|known| could_be(key, known)) {
             return Err(invalid(format!(
                 r#"{place} has a key that could be read as "{known}": spell it exactly so"#
             )));
         }
     }
     Ok(())
+}
+
+fn could_be(key: &str, known: &str) -> bool {
+    // Most keys differ in their first letter already.
+    let starts_alike = key
+        .bytes()
+        .zip(known.bytes())
+        .next()
+        .is_some_and(|(own, other)| !own.is_ascii() || own.eq_ignore_ascii_case(&other));
+    starts_alike && loosely(key).eq(loosely(known))
 }
 
 /// A key as the most lenient parsers read it. Go's fold case, by Unicode's rules, and can ignore `_` and

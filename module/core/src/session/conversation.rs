@@ -197,7 +197,7 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
         let answer = match self.error()? {
             Some(error) => Err(error),
             None => {
-                let result = str::from_utf8(self.reader().result().unwrap_or(b"{}"));
+                let result = simdutf8::basic::from_utf8(self.reader().result().unwrap_or(b"{}"));
                 Ok(result.map_err(|_| self.channel.failed("sent an answer that is not UTF-8"))?.into())
             }
         };

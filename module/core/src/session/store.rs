@@ -2,13 +2,12 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
 
 use super::Account;
 use crate::config;
 use crate::headers::Headers;
 use crate::host::{Host, HttpMethod, Outgoing};
-use crate::json::Object;
+use crate::json::{Object, Writer};
 use crate::protocol::{Error, Fault};
 use crate::wait;
 
@@ -26,8 +25,7 @@ impl<'a, H: Host> Store<'a, H> {
     }
 
     pub(super) async fn create_session(&self) -> Result<String, Error> {
-        let body = json!({ "user_id": self.account.user, "virtual_server_path": self.server_path() });
-        let created = self.call(HttpMethod::Post, "client", &body.to_string()).await?;
+        let created = self.call(HttpMethod::Post, "client", &self.body(&[])).await?;
         let id = member(&created.ok_or_else(|| down("answered HTTP 404"))?, "client_session_id")?;
         if super::client::is_session_id(&id) { Ok(id) } else { Err(down("gave a malformed session id")) }
     }
@@ -52,15 +50,21 @@ impl<'a, H: Host> Store<'a, H> {
     }
 
     pub(super) async fn put(&self, session: &str, key: &str, record: &impl Serialize) -> Result<(), Error> {
-        let body = json!({
-            "backend_session_id": json!(record).to_string(),
-            "client_session_id": session,
-            "user_id": self.account.user,
-            "virtual_server_path": self.server_path(),
-        });
-        let stored =
-            self.call(HttpMethod::Put, &format!("backend/{session}:{key}"), &body.to_string()).await?;
+        let record = serde_json::to_string(record).map_err(|_| down("can't be given this record"))?;
+        let body = self.body(&[("backend_session_id", &record), ("client_session_id", session)]);
+        let stored = self.call(HttpMethod::Put, &format!("backend/{session}:{key}"), &body).await?;
         stored.map(drop).ok_or_else(|| down("answered HTTP 404"))
+    }
+
+    /// These texts, and whose they are.
+    fn body(&self, members: &[(&'static str, &str)]) -> String {
+        let mut json = String::with_capacity(512);
+        let mut writer = Writer::open(&mut json);
+        members.iter().for_each(|(key, text)| writer.text(key, text));
+        writer.text("user_id", self.account.user);
+        writer.text("virtual_server_path", &self.server_path());
+        writer.close();
+        json
     }
 
     fn server_path(&self) -> String {
