@@ -44,11 +44,11 @@ unsafe extern "C" fn get(
 }
 
 pub(crate) fn assign(value: &mut ngx_variable_value_t, text: ngx_str_t) {
-    value.data = text.data;
-    value.set_len(text.len as _);
+    // bindgen's `set_len` loops over its 28 bits, which takes longer than finding the value. Four flags follow them.
+    let without_flags = (text.len as u32) << 4 >> if cfg!(target_endian = "little") { 4 } else { 0 };
+    value._bitfield_1 = __BindgenBitfieldUnit::new(without_flags.to_ne_bytes());
     value.set_valid(1);
-    value.set_no_cacheable(0);
-    value.set_not_found(0);
+    value.data = text.data;
 }
 
 /// Gives `child` an array of variables of its own, with only the [`Inherited`] ones of `parent`.
