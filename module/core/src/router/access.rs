@@ -39,16 +39,8 @@ pub(super) async fn to<H: Host>(cx: &Context<'_, H>, backend: &Rc<Backend>) -> R
         }
     }
     if let Some(parent) = cx.headers.traceparent {
-        for (name, value) in
-            [("traceparent", Some(parent.into())), ("tracestate", client::header(cx.host, "tracestate"))]
-        {
-            let is_safe = |value: &Cow<[u8]>| {
-                offered.get(name).is_none() && !client::repeats_gateway_credential(cx.host, value)
-            };
-            if let Some(value) = value.filter(is_safe) {
-                offered.push(name, value);
-            }
-        }
+        client::pass_on(cx.host, &mut offered, "traceparent", Some(parent.into()));
+        client::pass_on(cx.host, &mut offered, "tracestate", client::header(cx.host, "tracestate"));
     }
     Ok(Access { backend: backend.clone(), offered, credential, confidential, cache_key })
 }

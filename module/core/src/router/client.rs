@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::json;
 
 use crate::config::Settings;
-use crate::headers::{self, GATEWAY_CREDENTIALS};
+use crate::headers::{self, GATEWAY_CREDENTIALS, Headers};
 use crate::host::Host;
 use crate::protocol::request::Request;
 use crate::protocol::{Era, Error, Fault, Version, meta, mirror};
@@ -179,6 +179,16 @@ pub(super) fn header<'a>(host: &'a impl Host, name: &str) -> Option<Cow<'a, [u8]
     lines
         .map(|(_, value)| Cow::from(value))
         .reduce(|joined, line| [&joined[..], b", ", &line].concat().into())
+}
+
+/// Adds a client's header for a backend, unless it is there already or repeats the gateway's credential.
+pub(super) fn pass_on(host: &impl Host, headers: &mut Headers, name: &str, value: Option<Cow<'_, [u8]>>) {
+    if let Some(value) = value
+        && headers.get(name).is_none()
+        && !repeats_gateway_credential(host, &value)
+    {
+        headers.push(name, value);
+    }
 }
 
 fn gateway_credentials(host: &impl Host) -> impl Iterator<Item = (&[u8], &[u8])> {

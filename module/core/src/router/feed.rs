@@ -64,6 +64,11 @@ impl Audience {
             .filter_map(|(change, is_wanted)| is_wanted.then_some(change))
     }
 
+    /// The wanted list changes, as flags of a `subscriptions/listen` filter.
+    pub(super) fn list_filter(&self) -> serde_json::Map<String, serde_json::Value> {
+        self.list_changes().map(|(flag, _)| (flag.into(), true.into())).collect()
+    }
+
     /// The sources of which the caller may see anything.
     pub(super) fn sources(&self, catalog: &Catalog, held: Scopes<'_>) -> Vec<usize> {
         let mut sources =
@@ -209,8 +214,7 @@ async fn by_listen<H: Host>(
 ) -> Result<Next, Error> {
     let location = channel.location();
     let uris = audience.uris_at(location);
-    let mut filter: serde_json::Map<_, _> =
-        audience.list_changes().map(|(flag, _)| (flag.into(), true.into())).collect();
+    let mut filter = audience.list_filter();
     if !uris.is_empty() {
         filter.insert("resourceSubscriptions".into(), json!(uris));
     }

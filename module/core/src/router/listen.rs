@@ -105,8 +105,7 @@ pub(super) async fn listen<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) 
         Audience::new(LIST_CHANGES.map(|(flag, _)| filter.get(flag) == Some("true")), subscriptions, lane);
 
     let acknowledge = || {
-        let mut honoured: serde_json::Map<_, _> =
-            audience.list_changes().map(|(flag, _)| (flag.into(), true.into())).collect();
+        let mut honoured = audience.list_filter();
         if filter.get("resourceSubscriptions").is_some() {
             honoured.insert(
                 "resourceSubscriptions".into(),

@@ -94,7 +94,7 @@ pub(super) async fn view<H: Host>(
     }
     let kept = router.worker.views.borrow_mut().get(key, cx.host.now()).filter(|_| keep != Keep::Nothing);
     let current = |source: usize| {
-        let listing = kept.as_ref()?.fetched[source].as_ref()?.as_ref().ok()?;
+        let listing = kept.as_ref()?.listing(source)?;
         let stale_at =
             listing.stale_at().unwrap_or(Millis::MAX).min(listing.fetched_at + settings.list_cache);
         (cx.host.now() < stale_at).then_some(listing)

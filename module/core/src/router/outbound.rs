@@ -147,12 +147,7 @@ fn headers<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, link: &Link, argum
             .filter(|name| name.starts_with(mirror::PARAM_PREFIX.as_bytes()));
         for name in names.filter(|name| headers::is_token(name)).filter_map(|name| str::from_utf8(name).ok())
         {
-            let is_safe = |value: &Cow<[u8]>| {
-                headers.get(name).is_none() && !client::repeats_gateway_credential(cx.host, value)
-            };
-            if let Some(value) = client::header(cx.host, name).filter(is_safe) {
-                headers.push(name, value);
-            }
+            client::pass_on(cx.host, &mut headers, name, client::header(cx.host, name));
         }
     }
     headers

@@ -10,7 +10,7 @@ use super::{Account, Session};
 use crate::config::Backend;
 use crate::host::{Host, Millis};
 use crate::lease::Lease;
-use crate::protocol::{Era, Error, Fault};
+use crate::protocol::{Era, Error};
 use crate::table::{Class, Key, MAX_VALUE};
 use crate::wait;
 
@@ -171,10 +171,10 @@ impl<'a, H: Host> LinkSlot<'a, H> {
             }
             let link = open().await?;
             if !self.cache(&link, Row::None) {
-                let location = &self.backend.location.name;
-                return Err(Fault::Backend.because(format!(
-                    "backend {location} gave a session id that doesn't fit in {MAX_VALUE} bytes"
-                )));
+                return Err(Error::of_backend(
+                    &self.backend.location.name,
+                    format_args!("gave a session id that doesn't fit in {MAX_VALUE} bytes"),
+                ));
             }
             if let Err(error) = self.publish(&link).await {
                 self.account.report("a backend session is known to this node alone", &error);

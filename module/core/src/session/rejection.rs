@@ -4,7 +4,7 @@ use crate::json::Object;
 use crate::protocol::error::code;
 use crate::protocol::incoming::Messages;
 use crate::protocol::reader::Step;
-use crate::protocol::{Error, Fault, id};
+use crate::protocol::{Error, id};
 
 /// A backend's JSON-RPC error object. Its text goes to the client, and never to the log.
 #[derive(Clone, Debug)]
@@ -120,8 +120,7 @@ impl Rejection {
 
     pub(crate) fn to_error(&self, location: &str) -> Error {
         let status = self.status;
-        let failed =
-            |meaning| Fault::Backend.because(format!("backend {location} answered HTTP {status}{meaning}"));
+        let failed = |meaning| Error::of_backend(location, format_args!("answered HTTP {status}{meaning}"));
         match status {
             300..=399 => failed(", a redirect").with_hint("give proxy_pass the URL that it redirects to"),
             _ if self.blames_session() => failed(": it does not keep the session that it opened"),
