@@ -87,6 +87,20 @@ impl Pool {
         self.0
     }
 
+    /// Adds a block of `size` bytes, which the next allocations come from. nginx would add 4 KB at a time, and
+    /// search all of its blocks for each allocation.
+    pub(crate) fn reserve(self, size: usize) -> Option<()> {
+        // SAFETY: the pool is live. This does what `ngx_palloc_block` does, so the pool frees the block as its own.
+        unsafe {
+            let start = ptr::NonNull::new(ngx_alloc(size, (*self.0).log).cast::<u8>())?.as_ptr();
+            let (block, current) = (start.cast::<ngx_pool_t>(), (*self.0).current);
+            let last = start.add(size_of::<ngx_pool_data_t>());
+            (*block).d = ngx_pool_data_t { last, end: start.add(size), next: (*current).d.next, failed: 0 };
+            ((*current).d.next, (*self.0).current) = (block, block);
+        }
+        Some(())
+    }
+
     /// For nginx's own structures, which start as zeros.
     pub(crate) fn zeroed<T>(self, count: usize) -> Option<*mut T> {
         // SAFETY: the pool is live.
