@@ -1,21 +1,18 @@
 //! JSON one level at a time. Values below that level stay the bytes that arrived.
 
+pub(crate) mod bits;
+mod parser;
 pub mod skip;
 
 use std::borrow::Cow;
-use std::fmt;
 
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde::Deserialize;
 use smallvec::SmallVec;
+
+pub(crate) use self::parser::Parser;
 
 /// A member takes eight times the memory of its shortest text.
 const MAX_MEMBERS: usize = 10_000;
-
-/// A JSON string, borrowed unless it has escapes.
-#[derive(Deserialize)]
-pub(crate) struct Text<'a>(#[serde(borrow)] pub(crate) Cow<'a, str>);
 
 /// An object's members in their order: each key decoded, each value as its JSON text.
 #[derive(Clone, Debug, Default)]
@@ -23,15 +20,22 @@ pub(crate) struct Object<'a>(SmallVec<[(Cow<'a, str>, &'a str); 4]>);
 
 impl<'a> Object<'a> {
     pub(crate) fn parse(json: &'a str) -> Option<Self> {
-        json.starts_with('{').then(|| serde_json::from_str(json).ok())?
+        Parser::whole(json, Self::read)
     }
 
-    pub(crate) fn read<A: MapAccess<'a>>(mut map: A, limit: usize) -> Result<Self, A::Error> {
+    pub(crate) fn from_bytes(json: &'a [u8]) -> Option<Self> {
+        Self::parse(simdutf8::basic::from_utf8(json).ok()?)
+    }
+
+    pub(crate) fn read(parser: &mut Parser<'a>) -> Option<Self> {
         let mut object = Self::default();
-        while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
-            object.push_within(limit, key, value.get());
-        }
-        Ok(object)
+        object.read_within(MAX_MEMBERS, parser)?;
+        (object.len() <= MAX_MEMBERS).then_some(object)
+    }
+
+    /// Adds the members of the object that comes next, as [`Object::push_within`] does.
+    pub(crate) fn read_within(&mut self, limit: usize, parser: &mut Parser<'a>) -> Option<()> {
+        parser.members(|key, parser| parser.value().map(|value| self.push_within(limit, key, value)))
     }
 
     /// Keeps `limit` members, and one more to show that there were more.
@@ -85,30 +89,6 @@ impl<'a> Object<'a> {
         }
         writer.close();
         json
-    }
-}
-
-impl<'a> Deserialize<'a> for Object<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Members;
-
-        impl<'a> Visitor<'a> for Members {
-            type Value = Object<'a>;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("an object")
-            }
-
-            fn visit_map<A: MapAccess<'a>>(self, map: A) -> Result<Object<'a>, A::Error> {
-                let object = Object::read(map, MAX_MEMBERS)?;
-                if object.len() > MAX_MEMBERS {
-                    Err(serde::de::Error::custom("too many members"))
-                } else {
-                    Ok(object)
-                }
-            }
-        }
-        deserializer.deserialize_map(Members)
     }
 }
 
@@ -171,11 +151,14 @@ pub(crate) fn is_space(byte: u8) -> bool {
 /// The value of a JSON string.
 pub(crate) fn text(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
-    if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(inner.into()) }
+    match bits::position(inner.as_bytes(), bits::is(b'\\')) {
+        Some(_) => serde_json::from_str(json).ok().map(Cow::Owned),
+        None => Some(inner.into()),
+    }
 }
 
 pub(crate) fn push_quoted(json: &mut String, text: &str) {
-    if text.bytes().any(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
+    if bits::position(text.as_bytes(), bits::needs_escape).is_some() {
         json.push_str(&serde_json::Value::from(text).to_string());
     } else {
         json.push('"');
@@ -192,5 +175,9 @@ pub(crate) fn quoted(text: &str) -> String {
 
 /// The elements of a JSON array, each as its text.
 pub(crate) fn elements(json: &str) -> Option<impl Iterator<Item = &str>> {
-    Some(serde_json::from_str::<Vec<&RawValue>>(json).ok()?.into_iter().map(RawValue::get))
+    let mut elements = Vec::new();
+    Parser::whole(json, |parser| {
+        parser.elements(|parser| parser.value().map(|element| elements.push(element)))
+    })?;
+    Some(elements.into_iter())
 }

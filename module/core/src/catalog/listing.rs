@@ -2,17 +2,13 @@
 
 use std::borrow::Cow;
 use std::collections::hash_map::Entry;
-use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use serde::Deserializer;
-use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde_json::value::RawValue;
 
 use crate::host::Millis;
-use crate::json::{self, Object, Text};
+use crate::json::{self, Object, Parser};
 use crate::protocol::Era;
 use crate::protocol::mirror::{self, Param};
 
@@ -233,9 +229,9 @@ impl Contents {
 
     /// Takes a result's items, and returns its `nextCursor` as JSON.
     pub(crate) fn add_page(&mut self, kind: Kind, result: &str) -> Result<Option<String>, BadList> {
-        let terms = serde_json::Deserializer::from_str(result).deserialize_map(Page(kind, self));
-        let terms = terms
-            .map_err(|_| if self.items.len() > MAX_ITEMS { BadList::TooLong } else { BadList::Unreadable })?;
+        let terms = Parser::whole(result, |parser| self.read_page(kind, parser));
+        let terms =
+            terms.ok_or(if self.items.len() > MAX_ITEMS { BadList::TooLong } else { BadList::Unreadable })?;
         self.public =
             (self.public || !self.supported) && terms.text("cacheScope").as_deref() == Some("public");
         self.supported = true;
@@ -244,6 +240,32 @@ impl Contents {
             Some(cursor) if cursor.len() > MAX_CURSOR => Err(BadList::LongCursor),
             cursor => Ok(cursor.map(String::from)),
         }
+    }
+
+    /// Takes a result's items, and returns its other terms.
+    fn read_page<'a>(&mut self, kind: Kind, parser: &mut Parser<'a>) -> Option<Object<'a>> {
+        let (mut terms, mut has_items) = (Object::default(), false);
+        parser.members(|key, parser| match &*key {
+            key if key == kind.member() => {
+                has_items = true;
+                unless_null(parser, |parser| parser.elements(|parser| self.read_item(kind, parser)))
+            }
+            "nextCursor" | "ttlMs" | "cacheScope" => {
+                parser.value().map(|value| terms.push_within(3, key, value))
+            }
+            _ => parser.value().map(drop),
+        })?;
+        // A server without prompts or resources may answer `{}`.
+        (has_items || kind != Kind::Tools).then_some(terms)
+    }
+
+    fn read_item(&mut self, kind: Kind, parser: &mut Parser<'_>) -> Option<()> {
+        unless_null(parser, |parser| {
+            if let Some(item) = Item::new(kind, &Object::read(parser)?) {
+                self.add(item);
+            }
+            (self.items.len() <= MAX_ITEMS).then_some(())
+        })
     }
 
     /// Passes over an item whose key is taken.
@@ -256,6 +278,11 @@ impl Contents {
     }
 }
 
+/// Go writes an empty list, and a missing item, as null.
+fn unless_null<'a>(parser: &mut Parser<'a>, read: impl FnOnce(&mut Parser<'a>) -> Option<()>) -> Option<()> {
+    if parser.peek()? == b'n' { parser.value().map(drop) } else { read(parser) }
+}
+
 /// Reads after the backend's name.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BadList {
@@ -265,69 +292,6 @@ pub(crate) enum BadList {
     TooLong,
     #[error("sent a cursor of more than {MAX_CURSOR} bytes")]
     LongCursor,
-}
-
-/// Reads a result in one pass. Its items go into the contents, and its other terms are returned.
-struct Page<'c>(Kind, &'c mut Contents);
-
-impl<'a> Visitor<'a> for Page<'_> {
-    type Value = Object<'a>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a list's result")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Object<'a>, A::Error> {
-        let (Self(kind, contents), mut terms, mut has_items) = (self, Object::default(), false);
-        while let Some(Text(key)) = map.next_key()? {
-            match &*key {
-                key if key == kind.member() => {
-                    has_items = map.next_value_seed(Items(kind, contents)).map(|()| true)?
-                }
-                "nextCursor" | "ttlMs" | "cacheScope" => {
-                    terms.push_within(3, key, map.next_value::<&RawValue>()?.get())
-                }
-                _ => _ = map.next_value::<IgnoredAny>()?,
-            }
-        }
-        // A server without prompts or resources may answer `{}`.
-        if has_items || kind != Kind::Tools { Ok(terms) } else { Err(de::Error::missing_field("tools")) }
-    }
-}
-
-struct Items<'c>(Kind, &'c mut Contents);
-
-impl<'a> DeserializeSeed<'a> for Items<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'a> Visitor<'a> for Items<'_> {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("an array")
-    }
-
-    /// Go writes an empty list as null.
-    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<(), A::Error> {
-        while let Some(object) = items.next_element::<Option<Object>>()? {
-            if let Some(item) = object.and_then(|object| Item::new(self.0, &object)) {
-                self.1.add(item);
-            }
-            if self.1.items.len() > MAX_ITEMS {
-                return Err(de::Error::custom("too many items"));
-            }
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]

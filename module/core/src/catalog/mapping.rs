@@ -52,7 +52,7 @@ pub async fn load(file: &[u8], backends: &Backends) -> Result<Catalog, MappingEr
 
     let mut more = cursor.open(b'{', b'}')?;
     while more {
-        let json::Text(key) = cursor.value()?;
+        let key: String = cursor.value()?;
         cursor.expect(b':')?;
         match &*key {
             "required_scopes" => catalog.scopes.extend(cursor.value::<Option<Vec<_>>>()?.unwrap_or_default()),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::host::Host;
-use crate::json;
+use crate::json::{self, Parser};
 
 /// An id that no client and no other worker uses.
 pub(crate) fn fresh(host: &impl Host) -> String {
@@ -21,7 +21,7 @@ pub(crate) fn portable(id: &str) -> Cow<'_, str> {
 
 /// Whether text that no parser has checked yet is a number or a string, so that it can be written back.
 pub(crate) fn is_well_formed(id: &str) -> bool {
-    super::request::is_id(id) && serde_json::from_str::<serde::de::IgnoredAny>(id).is_ok()
+    super::request::is_id(id) && Parser::whole(id, Parser::value).is_some()
 }
 
 /// An id's value, whichever way it is escaped.

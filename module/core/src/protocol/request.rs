@@ -4,14 +4,9 @@
 //! written anew from what was read here. So what is authorised and routed is what runs.
 
 use std::borrow::Cow;
-use std::fmt;
-
-use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
 
 use super::{Error, Fault, meta};
-use crate::json::{self, Object, Text, skip};
+use crate::json::{self, Object, Parser};
 
 const MAX_DEPTH: usize = 512;
 const MAX_MEMBERS: usize = 256;
@@ -62,9 +57,10 @@ pub(crate) struct Unreadable<'a> {
 
 impl<'a> Message<'a> {
     pub(crate) fn parse(body: &'a [u8]) -> Result<Self, Unreadable<'a>> {
-        let envelope = read_envelope(body).map_err(|error| Unreadable { id: None, error })?;
+        let mut envelope = Envelope::default();
+        envelope.read(body).map_err(|error| Unreadable { id: None, error })?;
         let id = envelope.members.get("id").filter(|id| is_id(id));
-        envelope.into_message(body).map_err(|error| Unreadable { id, error })
+        envelope.into_message().map_err(|error| Unreadable { id, error })
     }
 }
 
@@ -72,19 +68,19 @@ fn invalid(message: impl Into<String>) -> Error {
     Fault::InvalidRequest.because(message)
 }
 
-fn read_envelope(body: &[u8]) -> Result<Envelope<'_>, Error> {
-    let text = simdutf8::compat::from_utf8(body)
-        .map_err(|error| Fault::Parse.because(format!("the body is not UTF-8: {error}")))?
-        .trim_start_matches('\u{feff}');
-    if text.trim_ascii_start().is_empty() {
-        return Err(Fault::Parse.because("the body is empty"));
-    }
-    match serde_json::from_str(text) {
-        Ok(Shape::Object(envelope)) => Ok(envelope),
-        Ok(Shape::Array { .. }) => Err(invalid("a batch is not supported: send one message in each request")),
-        Ok(Shape::Null | Shape::Scalar) => Err(invalid("the body is not a JSON-RPC object")),
-        Err(error) => Err(Fault::Parse.because(format!("the body is not JSON: {error}"))),
-    }
+/// Why a text is no JSON object.
+#[cold]
+fn explain(text: &str) -> Error {
+    let first = text.trim_ascii_start().bytes().next();
+    let cause = match (first, serde_json::from_str::<serde::de::IgnoredAny>(text)) {
+        (None, _) => return Fault::Parse.because("the body is empty"),
+        (_, Err(error)) => error.to_string(),
+        // Only a key that is decoded can fail a text that is well formed.
+        (Some(b'{'), Ok(_)) => "a key has half of a surrogate pair".into(),
+        (Some(b'['), Ok(_)) => return invalid("a batch is not supported: send one message in each request"),
+        (_, Ok(_)) => return invalid("the body is not a JSON-RPC object"),
+    };
+    Fault::Parse.because(format!("the body is not JSON: {cause}"))
 }
 
 pub(crate) fn is_id(json: &str) -> bool {
@@ -93,19 +89,39 @@ pub(crate) fn is_id(json: &str) -> bool {
             || json::text(json).is_some())
 }
 
+#[derive(Default)]
 struct Envelope<'a> {
-    /// All but `params`, which stands here as a placeholder so that a repeat of it shows.
+    /// A `params` that is an object stands here as null, so that a repeat of it shows.
     members: Object<'a>,
-    params: Shape<Params<'a>>,
+    params: Object<'a>,
+    depth: usize,
 }
 
-struct Params<'a>(Object<'a>);
-
 impl<'a> Envelope<'a> {
-    fn into_message(self, body: &[u8]) -> Result<Message<'a>, Error> {
-        let Self { members, params } = self;
+    /// A member of the wrong type is no error yet: the id may still follow.
+    fn read(&mut self, body: &'a [u8]) -> Result<(), Error> {
+        let text = simdutf8::compat::from_utf8(body)
+            .map_err(|error| Fault::Parse.because(format!("the body is not UTF-8: {error}")))?
+            .trim_start_matches('\u{feff}');
+        let read = |parser: &mut Parser<'a>| {
+            parser.members(|key, parser| {
+                let value = match (&*key, parser.peek()?) {
+                    ("params", b'{') => self.params.read_within(MAX_MEMBERS, parser).map(|()| "null")?,
+                    _ => parser.value()?,
+                };
+                self.members.push_within(MAX_MEMBERS, key, value);
+                Some(())
+            })?;
+            Some(parser.deepest())
+        };
+        self.depth = Parser::whole(text, read).ok_or_else(|| explain(text))?;
+        Ok(())
+    }
+
+    fn into_message(self) -> Result<Message<'a>, Error> {
+        let Self { members, params, depth } = self;
         check_keys(&members, &ENVELOPE_KEYS, "the message")?;
-        if skip::nests_deeper(body, MAX_DEPTH) {
+        if depth > MAX_DEPTH {
             return Err(Fault::TooLarge.because(format!("the body nests deeper than {MAX_DEPTH} levels")));
         }
         if members.get("jsonrpc").is_some_and(|version| json::text(version).as_deref() != Some("2.0")) {
@@ -128,12 +144,13 @@ impl<'a> Envelope<'a> {
         {
             return Err(invalid(r#"the "id" of a request must not be null"#));
         }
-        let params = match params {
-            Shape::Object(Params(params)) => params,
-            // PHP and Lua write an empty object as `[]`.
-            Shape::Null | Shape::Array { empty: true } => Object::default(),
-            _ => return Err(invalid(r#""params" must be an object"#)),
-        };
+        // PHP and Lua write an empty object as `[]`.
+        if members
+            .get("params")
+            .is_some_and(|other| !other.bytes().filter(|&byte| !json::is_space(byte)).eq(*b"[]"))
+        {
+            return Err(invalid(r#""params" must be an object"#));
+        }
         check_keys(&params, PARAMS_KEYS, "params")?;
         let meta = match params.get("_meta").filter(|meta| *meta != "[]") {
             Some(meta) => nested(meta, META_KEYS, "_meta")?,
@@ -151,9 +168,9 @@ impl<'a> Envelope<'a> {
 
 /// An object inside `params`, under the same rules.
 pub(crate) fn nested<'a>(json: &'a str, reserved: &[&str], place: &str) -> Result<Object<'a>, Error> {
-    let Ok(Shape::Object(Params(object))) = serde_json::from_str(json) else {
-        return Err(Fault::InvalidParams.because(format!(r#""{place}" must be an object"#)));
-    };
+    let mut object = Object::default();
+    Parser::whole(json, |parser| object.read_within(MAX_MEMBERS, parser))
+        .ok_or_else(|| Fault::InvalidParams.because(format!(r#""{place}" must be an object"#)))?;
     check_keys(&object, reserved, place).map(|()| object)
 }
 
@@ -210,82 +227,6 @@ fn loosely(key: &str) -> impl Iterator<Item = char> {
     })
 }
 
-/// Any JSON value, of which only an object is read. A wrong type is no parse error: the id may still follow.
-enum Shape<T> {
-    Object(T),
-    Array { empty: bool },
-    Null,
-    Scalar,
-}
-
-trait FromMembers<'a>: Sized {
-    fn read<A: MapAccess<'a>>(map: A) -> Result<Self, A::Error>;
-}
-
-impl<'a> FromMembers<'a> for Params<'a> {
-    fn read<A: MapAccess<'a>>(map: A) -> Result<Self, A::Error> {
-        Object::read(map, MAX_MEMBERS).map(Self)
-    }
-}
-
-impl<'a> FromMembers<'a> for Envelope<'a> {
-    fn read<A: MapAccess<'a>>(mut map: A) -> Result<Self, A::Error> {
-        let mut envelope = Self { members: Object::default(), params: Shape::Null };
-        while let Some(Text(key)) = map.next_key()? {
-            let value = if key == "params" {
-                envelope.params = map.next_value()?;
-                "null"
-            } else {
-                map.next_value::<&RawValue>()?.get()
-            };
-            envelope.members.push_within(MAX_MEMBERS, key, value);
-        }
-        Ok(envelope)
-    }
-}
-
-impl<'a, T: FromMembers<'a>> Deserialize<'a> for Shape<T> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ShapeVisitor(std::marker::PhantomData))
-    }
-}
-
-struct ShapeVisitor<T>(std::marker::PhantomData<T>);
-
-macro_rules! scalars {
-    ($($visit:ident $type:ty),+) => {
-        $(fn $visit<E: de::Error>(self, _: $type) -> Result<Shape<T>, E> {
-            Ok(Shape::Scalar)
-        })+
-    };
-}
-
-impl<'a, T: FromMembers<'a>> Visitor<'a> for ShapeVisitor<T> {
-    type Value = Shape<T>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a JSON value")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, map: A) -> Result<Shape<T>, A::Error> {
-        T::read(map).map(Shape::Object)
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<Shape<T>, A::Error> {
-        let mut empty = true;
-        while elements.next_element::<IgnoredAny>()?.is_some() {
-            empty = false;
-        }
-        Ok(Shape::Array { empty })
-    }
-
-    fn visit_unit<E: de::Error>(self) -> Result<Shape<T>, E> {
-        Ok(Shape::Null)
-    }
-
-    scalars!(visit_bool bool, visit_i64 i64, visit_u64 u64, visit_f64 f64, visit_str &str);
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -319,6 +260,16 @@ mod tests {
     }
 
     #[test]
+    fn the_limit_on_depth_counts_the_envelope() {
+        let body = |depth: usize| {
+            let (open, close) = ("[".repeat(depth - 2), "]".repeat(depth - 2));
+            format!(r#"{{"id":1,"method":"m","params":{{"a":{open}"[[["{close}}}}}"#)
+        };
+        assert!(Message::parse(body(MAX_DEPTH).as_bytes()).is_ok());
+        assert_eq!(refusal(&body(MAX_DEPTH + 1)).1, Fault::TooLarge);
+    }
+
+    #[test]
     fn each_refusal_names_its_cause() {
         let deep = format!(
             r#"{{"id":1,"method":"m","params":{{"a":{}{}}}}}"#,
@@ -328,6 +279,7 @@ mod tests {
         for (body, cause) in [
             ("", "empty"),
             ("{", "not JSON"),
+            (r#"{"\ud800":1}"#, "surrogate"),
             ("1", "not a JSON-RPC object"),
             ("[{}]", "batch"),
             (r#"{"id":{},"method":"ping"}"#, "\"id\""),

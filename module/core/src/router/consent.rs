@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::context::Context;
 use crate::host::Host;
-use crate::json::Object;
+use crate::json::{self, Object};
 use crate::protocol::error::code;
 use crate::protocol::request::Request;
 use crate::protocol::{Era, Error, Fault, Outcome, Version, id, meta};
@@ -63,10 +63,8 @@ pub(super) fn bridge<H: Host>(
     location: &str,
     error: &Object<'_>,
 ) -> Result<(), Error> {
-    let elicitations =
-        error.object("data").and_then(|data| data.value::<Vec<Object>>("elicitations")).unwrap_or_default();
-    let links: Vec<_> = elicitations
-        .iter()
+    let elicitations = error.object("data").and_then(|data| json::elements(data.get("elicitations")?));
+    let links: Vec<_> = (elicitations.into_iter().flatten().filter_map(Object::parse))
         .filter_map(|one| Some((one.text("message").unwrap_or_default(), one.text("url")?)))
         .collect();
     if links.is_empty() || !elicits_urls(cx, request) {

@@ -81,7 +81,7 @@ fn answer<H: Host>(
 
 /// The state of an interim result that asks the client nothing.
 fn put_off(reader: &Reader) -> Option<String> {
-    let result = serde_json::from_slice::<Object>(reader.result()?).ok()?;
+    let result = Object::from_bytes(reader.result()?)?;
     let asks_nothing = result.object("inputRequests").is_none_or(|requests| requests.len() == 0);
     result.get("requestState").filter(|_| asks_nothing).map(String::from)
 }

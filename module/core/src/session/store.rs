@@ -102,7 +102,7 @@ impl<'a, H: Host> Store<'a, H> {
 }
 
 fn member(body: &[u8], key: &str) -> Result<String, Error> {
-    let object = serde_json::from_slice::<Object>(body).ok();
+    let object = Object::from_bytes(body);
     object
         .and_then(|object| object.text(key))
         .map(String::from)

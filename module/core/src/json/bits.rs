@@ -1,0 +1,125 @@
+//! Looks at many bytes at once, and answers with one bit for each.
+//!
+//! The arithmetic is that of Langdale and Lemire, "Parsing Gigabytes of JSON per Second", section 3.1.
+
+use wide::u8x16;
+
+pub(super) const BLOCK: usize = 64;
+
+/// A test of 16 bytes, which sets those that pass to all ones.
+pub(crate) trait Test: Fn(u8x16) -> u8x16 {}
+
+impl<T: Fn(u8x16) -> u8x16> Test for T {}
+
+#[inline]
+pub(crate) fn is(byte: u8) -> impl Test {
+    move |lane: u8x16| lane.cmp_eq(u8x16::splat(byte))
+}
+
+#[inline]
+pub(super) fn is_control(lane: u8x16) -> u8x16 {
+    lane.min(u8x16::splat(0x1f)).cmp_eq(lane)
+}
+
+/// What a JSON string can't have as it is.
+#[inline]
+pub(super) fn needs_escape(lane: u8x16) -> u8x16 {
+    is(b'"')(lane) | is(b'\\')(lane) | is_control(lane)
+}
+
+/// The first byte that passes `test`. For what is near: there, a call of `memchr` costs more than its search.
+#[inline]
+pub(crate) fn position(bytes: &[u8], test: impl Test) -> Option<usize> {
+    let first = |lane: [u8; 16]| (test(lane.into()).move_mask() as u32 | 1 << 16).trailing_zeros() as usize;
+    let (lanes, rest) = bytes.as_chunks::<16>();
+    for (index, lane) in lanes.iter().enumerate() {
+        if let at @ ..16 = first(*lane) {
+            return Some(16 * index + at);
+        }
+    }
+    let (start, lane) = match bytes.last_chunk::<16>() {
+        Some(lane) => (bytes.len() - 16, *lane),
+        None => (0, padded(rest)),
+    };
+    Some(start + first(lane)).filter(|at| *at < bytes.len())
+}
+
+/// Up to 16 bytes, followed by zeros. Two overlapping reads do for every length, where a copy would be a call.
+#[inline]
+fn padded(bytes: &[u8]) -> [u8; 16] {
+    #[inline]
+    fn ends<const N: usize>(bytes: &[u8]) -> Option<u128> {
+        let widen = |part: &[u8; N]| part.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        let (first, last) = (widen(bytes.first_chunk()?), widen(bytes.last_chunk()?));
+        Some(u128::from(first) | u128::from(last) << (8 * (bytes.len() - N)))
+    }
+    let word = ends::<8>(bytes).or_else(|| ends::<4>(bytes)).or_else(|| ends::<2>(bytes));
+    word.or_else(|| ends::<1>(bytes)).unwrap_or(0).to_le_bytes()
+}
+
+/// Up to [`BLOCK`] bytes.
+pub(super) struct Block {
+    lanes: [u8x16; 4],
+    length: usize,
+}
+
+impl Block {
+    /// The first bytes of `bytes`, which is not empty. Zeros stand for those that it lacks.
+    #[inline]
+    pub(super) fn new(bytes: &[u8]) -> Self {
+        if let Some(block) = bytes.first_chunk::<BLOCK>() {
+            return Self { lanes: bytemuck::cast(*block), length: BLOCK };
+        }
+        let (whole, rest) = bytes.as_chunks::<16>();
+        let last = padded(rest);
+        let lane = |index: usize| {
+            whole.get(index).copied().unwrap_or(if index == whole.len() { last } else { [0; 16] })
+        };
+        Self { lanes: std::array::from_fn(|index| lane(index).into()), length: bytes.len() }
+    }
+
+    #[inline]
+    pub(super) fn find(&self, test: impl Test) -> u64 {
+        self.lanes.iter().rev().fold(0, |mask, &lane| mask << 16 | u64::from(test(lane).move_mask() as u16))
+    }
+
+    /// The bytes that a backslash escapes. `carry` says so of the first one, and then of the next block's.
+    #[inline]
+    pub(super) fn escaped(&self, carry: &mut bool) -> u64 {
+        // In a run of backslashes, every other one escapes. A subtraction's borrow runs along each run.
+        const ODD: u64 = 0xAAAA_AAAA_AAAA_AAAA;
+        let backslashes = self.find(is(b'\\'));
+        let unescaped = backslashes & !u64::from(*carry);
+        let runs = ((unescaped << 1) | ODD).wrapping_sub(unescaped) ^ ODD;
+        let escaped = runs ^ (backslashes | u64::from(*carry));
+        *carry = (runs & backslashes) >> (self.length - 1) & 1 == 1;
+        escaped
+    }
+}
+
+/// The place of each set bit, from the lowest.
+pub(super) fn places(mut mask: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let place = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        place
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_is_found_at_every_place_of_every_length() {
+        for length in 0..=BLOCK {
+            let mut bytes = vec![b'a'; length];
+            assert_eq!(position(&bytes, is_control), None);
+            for place in (0..length).rev() {
+                bytes[place] = b'x';
+                assert_eq!(position(&bytes, is(b'x')), Some(place));
+                assert!(places(Block::new(&bytes).find(is(b'x'))).eq(place..length));
+            }
+        }
+    }
+}
