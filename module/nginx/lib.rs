@@ -6,6 +6,7 @@
 #[cfg(not(ngx_feature = "http_ssl"))]
 compile_error!("configure nginx with --with-http_ssl_module: the module has to know whether TLS is verified");
 
+mod body;
 mod conf;
 mod ffi;
 mod mappings;

@@ -9,8 +9,8 @@ use crate::conf::{Claim, LocationConf, Placed};
 use crate::ffi::{self, DECLINED, DONE, INTERNAL_ERROR, guard};
 use crate::request::Request;
 use crate::task::Task;
-use crate::upstream;
 use crate::zone::Server;
+use crate::{body, upstream};
 
 /// What the task, an `auth_request` and one backend's subrequest take of the request's pool.
 const POOL_RESERVE: usize = 20 * 1024;
@@ -59,7 +59,7 @@ fn admit(request: Request) -> Option<()> {
     request.pool().reserve(POOL_RESERVE)?;
     let conf = request.location_conf();
     let router = conf.router.as_ref()?.built.get()?.clone();
-    let body = request.body()?;
+    let body = body::whole(request)?;
     let visit =
         Task::for_client(request, body, Visit::admit(router, request.method(), body, ffi::now()))?.visit()?;
     if let (Some(url), Some(variable)) =

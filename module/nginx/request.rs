@@ -1,7 +1,5 @@
 //! What the module reads from a client's request, and the little that it changes there.
 
-use std::ptr;
-
 use mcp_router_core::host::HttpMethod;
 use nginx_sys::*;
 use ngx::http::{HttpModuleLocationConf, HttpModuleMainConf};
@@ -88,36 +86,6 @@ impl Request {
         // SAFETY: nginx gave out the index for this configuration.
         crate::variables::assign(unsafe { &mut *self.raw().variables.add(index) }, text);
         Some(())
-    }
-
-    /// The body in one piece, once nginx has read it.
-    pub(crate) fn body(self) -> Option<&'static [u8]> {
-        // SAFETY: the buffers and their file belong to the request, and nginx has finished with them. The copy is
-        // as long as their sizes together, and each fills its own part of it.
-        unsafe {
-            let chain = self.raw().request_body.as_ref().map_or(ptr::null_mut(), |body| body.bufs);
-            let size = |buffer: &ngx_buf_t| match buffer.in_file() {
-                0 => ffi::unread(buffer).len(),
-                _ => (buffer.file_last - buffer.file_pos) as usize,
-            };
-            let total = ffi::buffers(chain).map(|buffer| size(buffer)).sum();
-            if let Some(whole) =
-                ffi::buffers(chain).map(|buffer| ffi::unread(buffer)).find(|part| part.len() == total)
-            {
-                return Some(whole);
-            }
-            let start = ptr::NonNull::new(ngx_pnalloc(self.raw().pool, total).cast::<u8>())?.as_ptr();
-            ffi::buffers(chain).try_fold(start, |end, buffer| {
-                let size = size(buffer);
-                if buffer.in_file() == 0 {
-                    end.copy_from_nonoverlapping(ffi::unread(buffer).as_ptr(), size);
-                } else if ngx_read_file(buffer.file, end, size, buffer.file_pos) != size as isize {
-                    return None;
-                }
-                Some(end.add(size))
-            })?;
-            Some(ffi::borrow(start, total))
-        }
     }
 
     /// Sets `X-Body`, and removes what the client sent under that name or as `X-Body-Uninspectable`.
