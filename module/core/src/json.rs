@@ -1,6 +1,5 @@
 //! JSON one level at a time. Values below that level stay the bytes that arrived.
 
-pub(crate) mod bits;
 mod parser;
 pub mod skip;
 
@@ -10,6 +9,7 @@ use serde::Deserialize;
 use smallvec::SmallVec;
 
 pub(crate) use self::parser::Parser;
+use crate::bits;
 
 /// A member takes eight times the memory of its shortest text.
 const MAX_MEMBERS: usize = 10_000;
@@ -104,6 +104,7 @@ impl<'a> Writer<'a> {
         Self { json, empty: true }
     }
 
+    #[inline(always)]
     fn separate(&mut self) {
         if !std::mem::take(&mut self.empty) {
             self.json.push(',');
@@ -111,7 +112,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes a key of our own, which needs no escapes, and returns the text for its value to follow.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn key(&mut self, key: &'static str) -> &mut String {
         self.separate();
         self.json.push('"');
@@ -120,12 +121,12 @@ impl<'a> Writer<'a> {
         self.json
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn member(&mut self, key: &'static str, json: &str) {
         self.key(key).push_str(json);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn text(&mut self, key: &'static str, text: &str) {
         push_quoted(self.key(key), text);
     }
@@ -146,6 +147,17 @@ impl<'a> Writer<'a> {
 /// Rust's ASCII white space has the form feed too, and JSON's doesn't.
 pub(crate) fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
+}
+
+/// Moves `at` past white space, and returns the byte there.
+#[inline]
+pub(crate) fn token(bytes: &[u8], at: &mut usize) -> Option<u8> {
+    loop {
+        match *bytes.get(*at)? {
+            byte if byte > b' ' || !is_space(byte) => return Some(byte),
+            _ => *at += 1,
+        }
+    }
 }
 
 /// The value of a JSON string.

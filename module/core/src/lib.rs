@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bits;
 pub mod catalog;
 pub mod config;
 mod egress;

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::bits::{self, BLOCK, Block, is, is_control};
-use super::is_space;
+use super::token;
+use crate::bits::{self, BLOCK, Block, is, is_control};
 
 /// After `None` from any method, the text is not JSON, or not of the type that was asked for.
 pub(crate) struct Parser<'a> {
@@ -103,17 +103,6 @@ impl<'a> Parser<'a> {
     #[inline]
     fn take(&mut self, wanted: u8) -> Option<()> {
         (self.peek()? == wanted).then(|| self.at += 1)
-    }
-}
-
-/// Moves `at` past white space, and returns the byte there.
-#[inline]
-fn token(bytes: &[u8], at: &mut usize) -> Option<u8> {
-    loop {
-        match *bytes.get(*at)? {
-            byte if byte > b' ' || !is_space(byte) => return Some(byte),
-            _ => *at += 1,
-        }
     }
 }
 

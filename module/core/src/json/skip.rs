@@ -4,7 +4,7 @@
 
 use wide::u8x16;
 
-use super::bits::{self, BLOCK, Block, is};
+use crate::bits::{self, BLOCK, Block, is};
 
 /// A value whose end has not been seen yet.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,18 @@ impl Skip {
     }
 
     /// Reads the value's next bytes. If it ends among them, returns how many of them are its own.
+    #[inline]
     pub fn end(&mut self, bytes: &[u8]) -> Option<usize> {
+        if self.depth == 0 && !self.escaped {
+            let stop = bits::position(bytes, |lane| is(b'"')(lane) | is(b'\\')(lane))?;
+            if bytes[stop] == b'"' {
+                return Some(stop + 1);
+            }
+        }
+        self.end_by_blocks(bytes)
+    }
+
+    fn end_by_blocks(&mut self, bytes: &[u8]) -> Option<usize> {
         for (index, chunk) in bytes.chunks(BLOCK).enumerate() {
             if let Some(last) = self.last_in(&Block::new(chunk)) {
                 return Some(index * BLOCK + last + 1);

@@ -2,6 +2,8 @@
 //!
 //! Data is passed on as it comes. The SSE crates collect a whole event first, and an event can be any size.
 
+use crate::bits::line_break;
+
 /// Longer than any field name that matters, and than any event id that we can send back.
 const MAX_LINE: usize = 1024;
 
@@ -60,7 +62,9 @@ impl Framing {
                     } else if matches!(first, b'\r' | b'\n') {
                         self.end_line(input, 0);
                         self.event_has_data = false;
-                        self.last_event_id = self.event_id.take().or(self.last_event_id.take());
+                        if self.event_id.is_some() {
+                            self.last_event_id = self.event_id.take();
+                        }
                         return Some(Frame::EventEnd);
                     } else {
                         self.state = State::Line;
@@ -76,7 +80,7 @@ impl Framing {
                     self.state = State::Data;
                 }
                 State::Data => {
-                    let Some(end) = memchr::memchr2(b'\r', b'\n', input) else {
+                    let Some(end) = line_break(input) else {
                         return Some(Frame::Data(std::mem::take(input)));
                     };
                     let data = &input[..end];
@@ -89,14 +93,16 @@ impl Framing {
 
     /// Reads on in a line. Returns true once that turns out to be a data line.
     fn read_line(&mut self, input: &mut &[u8]) -> bool {
-        if let Some(rest) =
-            b"data:".strip_prefix(&self.line[..]).and_then(|missing| input.strip_prefix(missing))
-        {
+        let after_name = match self.line[..] {
+            [] => input.strip_prefix(b"data:"),
+            _ => b"data:".strip_prefix(&self.line[..]).and_then(|missing| input.strip_prefix(missing)),
+        };
+        if let Some(rest) = after_name {
             (*input, self.state) = (rest, State::DataStart);
             self.line.clear();
             return true;
         }
-        let end = memchr::memchr2(b'\r', b'\n', input);
+        let end = line_break(input);
         let part = &input[..end.unwrap_or(input.len())];
         if self.line.is_empty() && end.is_some() {
             self.read_field(part);

@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::json::is_space;
+use crate::bits;
 use crate::json::skip::Skip;
+use crate::json::{self, is_space};
 
 /// How much of a result is held before it has to be drained.
 const HOLD: usize = 64 * 1024;
@@ -125,8 +126,14 @@ enum Expect {
 #[derive(Debug, Default)]
 struct Progress {
     start: usize,
-    id: Option<SmallVec<[u8; 32]>>,
-    members: SmallVec<[(Key, Range<usize>); 4]>,
+    /// A copy, since it can come before a result that is drained. Empty if there is none.
+    id: SmallVec<[u8; 32]>,
+    /// Each is empty if it is absent or null.
+    method: Range<usize>,
+    params: Range<usize>,
+    error: Range<usize>,
+    /// The result's members that have not been drained, in their order.
+    fields: SmallVec<[(Field, Range<usize>); 4]>,
     in_result: bool,
     /// The part of the result that has not been drained. Its end is known once `in_result` is false again.
     result: Option<Range<usize>>,
@@ -136,17 +143,20 @@ struct Progress {
 }
 
 impl Progress {
-    /// Takes note of a member whose value has ended.
+    /// Takes note of a member whose value has ended. The last of a repeated key counts, as in most parsers.
+    #[inline]
     fn note(&mut self, key: Key, span: Range<usize>, value: &[u8]) {
+        let unless_null = if value == b"null" { 0..0 } else { span.clone() };
         match key {
-            Key::Id => self.id = Some(SmallVec::from_slice(value)),
-            // The last of a repeated key counts, as in most parsers.
-            _ => {
-                if let Some(earlier) = self.members.iter().position(|(other, _)| *other == key) {
-                    self.members.remove(earlier);
-                }
-                self.members.push((key, span));
+            Key::Id => self.id = SmallVec::from_slice(&value[..unless_null.len()]),
+            Key::Method => self.method = unless_null,
+            Key::Params => self.params = unless_null,
+            Key::Error => self.error = unless_null,
+            Key::Field(field) => {
+                self.fields.retain(|(other, _)| *other != field);
+                self.fields.push((field, span));
             }
+            Key::Result | Key::Other => {}
         }
     }
 }
@@ -205,7 +215,11 @@ impl Reader {
     pub fn reset(&mut self) -> bool {
         let unfinished = !matches!(self.expect, Expect::Message | Expect::Nothing);
         self.held.clear();
-        (self.base, self.cursor, self.expect, self.message) = Default::default();
+        // Between messages, nothing else has been noted.
+        if self.expect != Expect::Message {
+            self.message = Progress::default();
+        }
+        (self.base, self.cursor, self.expect, self.message.start) = Default::default();
         unfinished
     }
 
@@ -217,6 +231,7 @@ impl Reader {
     }
 
     /// Reads on. `None` asks for more bytes.
+    #[inline]
     pub fn step(&mut self) -> Result<Option<Step>, Unreadable> {
         if matches!(self.expect, Expect::Nothing) {
             self.expect = Expect::Message;
@@ -240,74 +255,99 @@ impl Reader {
     }
 
     /// Reads to the end of the current message, or of what is held.
+    ///
+    /// One turn of the loop takes one member. It is entered where the last bytes left off.
     fn scan(&mut self) -> Result<(), Unreadable> {
         let Self { held, base, cursor, expect, skip, key, token, message, .. } = self;
-        let end = *base + held.len();
-        let mut rest = &held[*cursor - *base..];
-        let mut state = *expect;
-        while let [byte, after @ ..] = rest {
-            let at = end - rest.len();
-            (state, rest) = match (state, *byte) {
-                (Expect::ValueEnd, _) => {
-                    let length = match skip {
-                        Some(skip) => skip.end(rest),
-                        None => rest.iter().position(|&byte| matches!(byte, b',' | b'}') || is_space(byte)),
-                    };
-                    let Some(length) = length else { break };
-                    if *key != Key::Other {
-                        message.note(*key, *token..at + length, &held[*token - *base..at + length - *base]);
+        let (held, base) = (&held[..], *base);
+        let (mut at, mut state) = (*cursor - base, *expect);
+        'bytes: loop {
+            while state == Expect::Message {
+                message.start = base + at;
+                match held.get(at) {
+                    None => break 'bytes,
+                    Some(b'{') => state = Expect::FirstKey,
+                    // What stands between the messages of a batch, or of newline-delimited JSON.
+                    Some(b'[' | b',' | b']' | b' ' | b'\t' | b'\r' | b'\n') => {}
+                    Some(_) => return Err(Unreadable::Malformed),
+                }
+                at += 1;
+            }
+            if matches!(state, Expect::FirstKey | Expect::Key) {
+                match json::token(held, &mut at) {
+                    None => break,
+                    Some(b'"') => {
+                        at += 1;
+                        (*token, state) = (base + at, Expect::KeyEnd);
+                        message.result_has_members |= message.in_result;
                     }
-                    (Expect::Comma, &rest[length..])
+                    Some(b'}') if state == Expect::FirstKey => state = Expect::Comma,
+                    Some(_) => return Err(Unreadable::Malformed),
                 }
-                (Expect::KeyEnd, _) => {
-                    let Some(length) = rest.iter().position(|&byte| byte == b'"') else { break };
-                    let name = &held[*token - *base..at + length - *base];
-                    let is_escaped = name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
-                    *key = Key::named(name, message.in_result);
-                    (if is_escaped { Expect::KeyEnd } else { Expect::Colon }, &rest[length + 1..])
+            }
+            if state == Expect::KeyEnd {
+                let Some(length) = bits::position(&held[at..], bits::is(b'"')) else { break };
+                let name = &held[*token - base..at + length];
+                at += length + 1;
+                if name.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1 {
+                    continue;
                 }
-                (Expect::Message, b'{') => (Expect::FirstKey, after),
-                // What stands between the messages of a batch, or of newline-delimited JSON.
-                (Expect::Message, b'[' | b',' | b']' | b' ' | b'\t' | b'\r' | b'\n') => {
-                    message.start = at + 1;
-                    (Expect::Message, after)
+                (*key, state) = (Key::named(name, message.in_result), Expect::Colon);
+            }
+            if state == Expect::Colon {
+                match json::token(held, &mut at) {
+                    None => break,
+                    Some(b':') => (at, state) = (at + 1, Expect::Value),
+                    Some(_) => return Err(Unreadable::Malformed),
                 }
-                (Expect::FirstKey | Expect::Key, b'"') => {
-                    *token = at + 1;
-                    message.result_has_members |= message.in_result;
-                    (Expect::KeyEnd, after)
-                }
-                (Expect::Colon, b':') => (Expect::Value, after),
-                (Expect::Value, b'{') if *key == Key::Result => {
-                    if message.result.replace(at..at + 1).is_some() {
-                        return Err(Unreadable::Malformed);
+            }
+            if state == Expect::Value {
+                match json::token(held, &mut at) {
+                    None => break,
+                    Some(b'{') if *key == Key::Result => {
+                        if message.result.replace(base + at..base + at + 1).is_some() {
+                            return Err(Unreadable::Malformed);
+                        }
+                        (message.in_result, state) = (true, Expect::FirstKey);
                     }
-                    message.in_result = true;
-                    (Expect::FirstKey, after)
-                }
-                (Expect::Value, b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n') => {
-                    (*token, *skip) = (at, Skip::after(*byte));
-                    if let Key::Field(field) = *key {
-                        message.fields_seen |= 1 << field as u16;
+                    Some(first @ (b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n')) => {
+                        (*token, *skip, state) = (base + at, Skip::after(first), Expect::ValueEnd);
+                        if let Key::Field(field) = *key {
+                            message.fields_seen |= 1 << field as u16;
+                        }
                     }
-                    (Expect::ValueEnd, after)
+                    Some(_) => return Err(Unreadable::Malformed),
                 }
-                (Expect::Comma, b',') => (Expect::Key, after),
-                (Expect::FirstKey | Expect::Comma, b'}') => match &mut message.result {
-                    Some(result) if message.in_result => {
-                        (result.end, message.in_result) = (at + 1, false);
-                        (Expect::Comma, after)
+                at += 1;
+            }
+            if state == Expect::ValueEnd {
+                let length = match skip {
+                    Some(skip) => skip.end(&held[at..]),
+                    None => held[at..].iter().position(|&byte| matches!(byte, b',' | b'}') || is_space(byte)),
+                };
+                let Some(length) = length else { break };
+                (at, state) = (at + length, Expect::Comma);
+                if *key != Key::Other {
+                    message.note(*key, *token..base + at, &held[*token - base..at]);
+                }
+            }
+            if state == Expect::Comma {
+                match (json::token(held, &mut at), &mut message.result) {
+                    (None, _) => break,
+                    (Some(b','), _) => state = Expect::Key,
+                    (Some(b'}'), Some(result)) if message.in_result => {
+                        (result.end, message.in_result) = (base + at + 1, false);
                     }
-                    _ => {
-                        (*cursor, *expect) = (at + 1, Expect::Nothing);
+                    (Some(b'}'), _) => {
+                        (*cursor, *expect) = (base + at + 1, Expect::Nothing);
                         return Ok(());
                     }
-                },
-                _ if is_space(*byte) => (state, after),
-                _ => return Err(Unreadable::Malformed),
-            };
+                    _ => return Err(Unreadable::Malformed),
+                }
+                at += 1;
+            }
         }
-        (*cursor, *expect) = (end, state);
+        (*cursor, *expect) = (base + held.len(), state);
         Ok(())
     }
 
@@ -315,33 +355,29 @@ impl Reader {
         &self.held[span.start - self.base..span.end - self.base]
     }
 
-    fn member(&self, key: Key) -> Option<&str> {
-        let (_, span) = self.message.members.iter().find(|(found, _)| *found == key)?;
-        str::from_utf8(self.slice(span.clone())).ok().filter(|value| *value != "null")
+    fn member(&self, span: &Range<usize>) -> Option<&str> {
+        if span.is_empty() { None } else { str::from_utf8(self.slice(span.clone())).ok() }
     }
 
     /// The message's members as JSON. A null counts as absent.
     pub fn id(&self) -> Option<&str> {
-        str::from_utf8(self.message.id.as_ref()?).ok().filter(|id| *id != "null")
+        if self.message.id.is_empty() { None } else { str::from_utf8(&self.message.id).ok() }
     }
 
     pub(crate) fn has_method(&self) -> bool {
-        self.message
-            .members
-            .iter()
-            .any(|(key, span)| *key == Key::Method && self.slice(span.clone()) != b"null")
+        !self.message.method.is_empty()
     }
 
     pub fn method(&self) -> Option<&str> {
-        self.member(Key::Method)
+        self.member(&self.message.method)
     }
 
     pub fn params(&self) -> Option<&str> {
-        self.member(Key::Params)
+        self.member(&self.message.params)
     }
 
     pub fn error(&self) -> Option<&str> {
-        self.member(Key::Error)
+        self.member(&self.message.error)
     }
 
     /// A whole message's result, if it is an object and none of it was drained.
@@ -351,7 +387,8 @@ impl Reader {
 
     /// A member of the result that has not been drained.
     pub(crate) fn field(&self, field: Field) -> Option<&str> {
-        self.member(Key::Field(field))
+        let (_, span) = self.message.fields.iter().find(|(found, _)| *found == field)?;
+        self.member(span).filter(|value| *value != "null")
     }
 
     pub(crate) fn had_field(&self, field: Field) -> bool {
@@ -367,8 +404,8 @@ impl Reader {
     pub fn drain_result(&mut self, editor: &mut impl Editor, mut write: impl FnMut(Part<'_>)) {
         let Some(result) = self.message.result.clone() else { return };
         let mut written = result.start;
-        for (key, span) in std::mem::take(&mut self.message.members) {
-            let Key::Field(field) = key else { continue };
+        (self.message.method, self.message.params, self.message.error) = Default::default();
+        for (field, span) in std::mem::take(&mut self.message.fields) {
             let value = self.slice(span.clone());
             let wanted = editor.wants(field, value[0]).then(|| str::from_utf8(value).ok()).flatten();
             if let Some(replacement) = wanted.and_then(|value| editor.edit(field, value)) {

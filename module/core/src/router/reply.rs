@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 
 use super::report::Report;
+use crate::bits::line_break;
 use crate::host::{Chunk, Flush, Host, Millis, ResponseHead};
 use crate::protocol::reader::Part;
 use crate::protocol::{self, Era, Error, Outcome};
@@ -142,7 +143,7 @@ impl<'a, H: Host> Reply<'a, H> {
         let mut unsent = self.unsent.borrow_mut();
         if self.format.get() == Some(Format::Events) {
             // A line break would end the event's data, and let the rest pose as other fields or events.
-            while let Some(at) = memchr::memchr2(b'\r', b'\n', json) {
+            while let Some(at) = line_break(json) {
                 unsent.extend_from_slice(&json[..at]);
                 unsent.extend_from_slice(if json[at] == b'\n' { b"\ndata: " } else { b"" });
                 json = &json[at + 1..];
@@ -154,9 +155,7 @@ impl<'a, H: Host> Reply<'a, H> {
     pub(super) fn push_part(&self, part: Part<'_>) {
         let is_event = self.format.get() == Some(Format::Events);
         match part {
-            Part::Owned(bytes, span)
-                if !is_event || memchr::memchr2(b'\r', b'\n', &bytes[span.clone()]).is_none() =>
-            {
+            Part::Owned(bytes, span) if !is_event || line_break(&bytes[span.clone()]).is_none() => {
                 self.enqueue(Chunk::Owned(bytes, span));
             }
             _ => self.push(&part),

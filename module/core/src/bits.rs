@@ -4,7 +4,7 @@
 
 use wide::u8x16;
 
-pub(super) const BLOCK: usize = 64;
+pub(crate) const BLOCK: usize = 64;
 
 /// A test of 16 bytes, which sets those that pass to all ones.
 pub(crate) trait Test: Fn(u8x16) -> u8x16 {}
@@ -17,18 +17,18 @@ pub(crate) fn is(byte: u8) -> impl Test {
 }
 
 #[inline]
-pub(super) fn is_control(lane: u8x16) -> u8x16 {
+pub(crate) fn is_control(lane: u8x16) -> u8x16 {
     lane.min(u8x16::splat(0x1f)).cmp_eq(lane)
 }
 
 /// What a JSON string can't have as it is.
 #[inline]
-pub(super) fn needs_escape(lane: u8x16) -> u8x16 {
+pub(crate) fn needs_escape(lane: u8x16) -> u8x16 {
     is(b'"')(lane) | is(b'\\')(lane) | is_control(lane)
 }
 
 /// The first byte that passes `test`. For what is near: there, a call of `memchr` costs more than its search.
-#[inline]
+#[inline(always)]
 pub(crate) fn position(bytes: &[u8], test: impl Test) -> Option<usize> {
     let first = |lane: [u8; 16]| (test(lane.into()).move_mask() as u32 | 1 << 16).trailing_zeros() as usize;
     let (lanes, rest) = bytes.as_chunks::<16>();
@@ -42,6 +42,14 @@ pub(crate) fn position(bytes: &[u8], test: impl Test) -> Option<usize> {
         None => (0, padded(rest)),
     };
     Some(start + first(lane)).filter(|at| *at < bytes.len())
+}
+
+/// The first CR or LF.
+#[inline]
+pub(crate) fn line_break(bytes: &[u8]) -> Option<usize> {
+    const NEAR: usize = 256;
+    let near = position(&bytes[..bytes.len().min(NEAR)], |lane| is(b'\r')(lane) | is(b'\n')(lane));
+    near.or_else(|| Some(NEAR + memchr::memchr2(b'\r', b'\n', bytes.get(NEAR..)?)?))
 }
 
 /// Up to 16 bytes, followed by zeros. Two overlapping reads do for every length, where a copy would be a call.
@@ -58,7 +66,7 @@ fn padded(bytes: &[u8]) -> [u8; 16] {
 }
 
 /// Up to [`BLOCK`] bytes.
-pub(super) struct Block {
+pub(crate) struct Block {
     lanes: [u8x16; 4],
     length: usize,
 }
@@ -66,7 +74,7 @@ pub(super) struct Block {
 impl Block {
     /// The first bytes of `bytes`, which is not empty. Zeros stand for those that it lacks.
     #[inline]
-    pub(super) fn new(bytes: &[u8]) -> Self {
+    pub(crate) fn new(bytes: &[u8]) -> Self {
         if let Some(block) = bytes.first_chunk::<BLOCK>() {
             return Self { lanes: bytemuck::cast(*block), length: BLOCK };
         }
@@ -79,13 +87,13 @@ impl Block {
     }
 
     #[inline]
-    pub(super) fn find(&self, test: impl Test) -> u64 {
+    pub(crate) fn find(&self, test: impl Test) -> u64 {
         self.lanes.iter().rev().fold(0, |mask, &lane| mask << 16 | u64::from(test(lane).move_mask() as u16))
     }
 
     /// The bytes that a backslash escapes. `carry` says so of the first one, and then of the next block's.
     #[inline]
-    pub(super) fn escaped(&self, carry: &mut bool) -> u64 {
+    pub(crate) fn escaped(&self, carry: &mut bool) -> u64 {
         // In a run of backslashes, every other one escapes. A subtraction's borrow runs along each run.
         const ODD: u64 = 0xAAAA_AAAA_AAAA_AAAA;
         let backslashes = self.find(is(b'\\'));
@@ -98,7 +106,7 @@ impl Block {
 }
 
 /// The place of each set bit, from the lowest.
-pub(super) fn places(mut mask: u64) -> impl Iterator<Item = usize> {
+pub(crate) fn places(mut mask: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let place = (mask != 0).then(|| mask.trailing_zeros() as usize);
         mask &= mask.wrapping_sub(1);
