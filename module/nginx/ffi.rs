@@ -2,6 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, ptr, slice};
 
@@ -114,10 +115,16 @@ impl Pool {
         // SAFETY: the pool is live, and gives fresh memory that is aligned to a word.
         unsafe {
             ngx_palloc(self.0, size_of::<T>())
-                .cast::<std::mem::MaybeUninit<T>>()
+                .cast::<MaybeUninit<T>>()
                 .as_mut()
                 .map(|place| place.write(value))
         }
+    }
+
+    /// For a value that is dropped as usual.
+    pub(crate) fn place<T>(self) -> Option<PoolBox<MaybeUninit<T>>> {
+        // SAFETY: the pool is live.
+        PoolBox::try_new_uninit_in(unsafe { ngx::core::Pool::from_ngx_pool(self.0) }).ok()
     }
 
     /// The parts in one piece.
@@ -158,6 +165,8 @@ impl Pool {
         self.keep(ngx_chain_t { buf, next }).map(ptr::from_mut)
     }
 }
+
+pub(crate) type PoolBox<T> = ngx::allocator::Box<T, ngx::core::Pool>;
 
 /// A buffer that nginx may read but not change. An empty one is only a signal.
 pub(crate) fn buffer_over(bytes: &[u8]) -> ngx_buf_t {

@@ -13,7 +13,7 @@ use crate::zone::Server;
 use crate::{body, upstream};
 
 /// What the task, an `auth_request` and one backend's subrequest take of the request's pool.
-const POOL_RESERVE: usize = 20 * 1024;
+const POOL_RESERVE: usize = 24 * 1024;
 
 pub(crate) type Handler = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
 

@@ -53,7 +53,7 @@ impl Client {
 
 pub(crate) struct Task {
     /// First, so that it is dropped before what it borrows.
-    future: Cell<Option<Pin<Box<dyn Future<Output = ()>>>>>,
+    future: Cell<Option<Pin<ffi::PoolBox<dyn Future<Output = ()>>>>>,
     /// None for a detached task.
     visit: Option<Visit<'static>>,
     host: Server<Client>,
@@ -114,7 +114,9 @@ impl Task {
     /// Starts answering. Returns what the content handler must.
     pub(crate) fn serve(&'static self, caller: Caller<'static>) -> ngx_int_t {
         let (Some(visit), request) = (&self.visit, self.host.client.request.as_ptr()) else { return ERROR };
-        self.future.set(Some(Box::pin(visit.serve(&self.host, caller))));
+        if self.start(|| visit.serve(&self.host, caller)).is_none() {
+            return ERROR;
+        }
         // SAFETY: the request is live. The task holds a reference to it until `run` finalizes it.
         unsafe {
             (*request).set_count((*request).count() + 1);
@@ -132,6 +134,13 @@ impl Task {
         // processor's cache, and a backend is woken once for several of them.
         self.host.client.wake.post();
         DONE
+    }
+
+    /// The future is made in its place, since it is large.
+    fn start<F: Future<Output = ()> + 'static>(&self, make: impl FnOnce() -> F) -> Option<()> {
+        let future = ffi::PoolBox::write(self.host.client.request.pool().place()?, make());
+        self.future.set(Some(ffi::PoolBox::into_pin(ngx::allocator::unsize_box!(future))));
+        Some(())
     }
 
     /// Polls the future once. Ready with false if it panicked.

@@ -5,6 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::bits::{is, position};
+
 /// Header lines as they go on the wire. No name or value that gets in can start another line.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Headers(#[serde(with = "serde_bytes")] Vec<u8>);
@@ -14,6 +16,7 @@ impl Headers {
 
     /// Adds a header under a name that is known to be a token. Leaves it out, and returns false, if `value`
     /// has a control character.
+    #[inline]
     pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) -> bool {
         let value = value.as_ref();
         debug_assert!(is_token(name.as_bytes()));
@@ -65,7 +68,7 @@ pub fn impose(head: &[u8], imposed: &[u8], output: &mut [u8]) -> Option<usize> {
         output[length..length + part.len()].copy_from_slice(part);
         length += part.len();
     };
-    let (request_line, own) = head.split_at(memchr::memchr(b'\n', head)? + 1);
+    let (request_line, own) = head.split_at(position(head, is(b'\n'))? + 1);
     write(
         request_line
             .strip_suffix(b" HTTP/1.1\r\n")
@@ -125,8 +128,8 @@ impl<'a> Iterator for Lines<'a> {
     type Item = Line<'a>;
 
     fn next(&mut self) -> Option<Line<'a>> {
-        let (whole, rest) = self.0.split_at(memchr::memchr(b'\n', self.0)? + 1);
-        let colon = memchr::memchr(b':', self.0)?;
+        let (whole, rest) = self.0.split_at(position(self.0, is(b'\n'))? + 1);
+        let colon = position(self.0, is(b':'))?;
         matches!(whole.get(colon..)?, [b':', b' ', .., b'\r', b'\n']).then(|| self.0 = rest)?;
         Some(Line { whole, colon })
     }

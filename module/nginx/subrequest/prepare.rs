@@ -126,7 +126,7 @@ fn header_entries(pool: Pool, offered: &Headers) -> Option<&'static mut [ngx_tab
     let (copy, lower) = pool.join(&[text, text])?.split_at_mut(text.len());
     lower.make_ascii_lowercase();
     let (copy, lower): (&'static [u8], &'static [u8]) = (copy, lower);
-    let count = memchr::memchr_iter(b'\n', copy).count();
+    let count = offered.iter().count();
     // SAFETY: zeros are empty entries. One spare lets nginx push to a list that is empty.
     let entries = unsafe { std::slice::from_raw_parts_mut(pool.zeroed(count.max(1))?, count) };
     for (entry, (name, value)) in entries.iter_mut().zip(headers::lines(copy)) {

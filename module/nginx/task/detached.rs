@@ -21,6 +21,7 @@ pub(super) fn spawn(origin: Request, job: impl AsyncFnOnce(&Server<Client>) + 's
     let task = unsafe {
         create_request(origin).and_then(|request| {
             let task = copy_identity(origin, request).and_then(|()| Task::new(request, &[], None));
+            let task = task.filter(|task| task.start(|| job(&task.host)).is_some());
             task.or_else(|| {
                 close(request);
                 None
@@ -30,7 +31,6 @@ pub(super) fn spawn(origin: Request, job: impl AsyncFnOnce(&Server<Client>) + 's
     let Some(task) = task else {
         return Log::of_cycle().write(NGX_LOG_ALERT, format_args!("no memory for background work"));
     };
-    task.future.set(Some(Box::pin(job(&task.host))));
     task.host.client.wake.bind(woken, ptr::from_ref(task).cast());
     task.host.client.wake.post();
 }

@@ -136,6 +136,7 @@ impl Fault {
         }
     }
 
+    #[cold]
     pub(crate) fn because(self, message: impl Into<String>) -> Error {
         Error(Box::new(Details { fault: self, message: message.into(), data: None, hint: None }))
     }
@@ -174,6 +175,7 @@ impl std::ops::Deref for Error {
 }
 
 impl Error {
+    #[cold]
     pub(crate) fn of_backend(location: &str, why: impl std::fmt::Display) -> Self {
         Fault::Backend.because(format!("backend {location} {why}"))
     }

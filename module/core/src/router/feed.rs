@@ -14,7 +14,9 @@ use crate::catalog::{Catalog, Scopes, Source};
 use crate::host::{Failure, Host, HttpMethod, Millis};
 use crate::json::{self, Object};
 use crate::protocol::{Era, Error, id, meta};
-use crate::session::{Channel, Conversation, Post, Received, RpcError, Sent, Subscription, own_request};
+use crate::session::{
+    Channel, Conversation, Post, Received, RpcError, Sent, Subscription, Text, own_request,
+};
 use crate::wait;
 
 /// Each flag of a `subscriptions/listen` filter, with the notification that it asks for.
@@ -139,7 +141,7 @@ enum Next {
 #[derive(Default)]
 struct Memory {
     /// The backend session that the rest belongs to.
-    session: Option<Option<String>>,
+    session: Option<Option<Text>>,
     last_event_id: Option<Vec<u8>>,
 }
 

@@ -31,7 +31,7 @@ pub(super) async fn initialize<H: Host>(cx: &Context<'_, H>, request: &Request<'
     let profile = Profile {
         version: Some(version),
         capabilities: declared.map(|declared| protocol::without_tasks(declared).into()),
-        client_info: request.params.object("clientInfo").and_then(|info| client_info(&info)),
+        client_info: request.params.object("clientInfo").and_then(|info| client_info(&info)).map(Into::into),
         ..Profile::default()
     };
     let session = Session::open(cx.account, profile, access::session_headers(cx)).await?;

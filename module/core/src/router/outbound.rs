@@ -87,7 +87,7 @@ pub(super) fn write<'r, H: Host>(cx: &Context<'_, H>, call: &Call<'_, 'r>, link:
         bulk: arguments.unwrap_or(""),
         tail: "}}",
         repeatable: false,
-        ..Post::of(Some(id.into()), head)
+        ..Post::of(Some(&id), head)
     }
 }
 

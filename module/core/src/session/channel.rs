@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use super::rejection::Rejection;
-use super::{Account, Link, LinkSlot};
+use super::{Account, Link, LinkSlot, Text};
 use crate::config::Backend;
 use crate::headers::Headers;
 use crate::host::{Exchange, Failure, Host, HttpMethod, LogLevel, Outgoing, Reuse};
@@ -30,7 +30,7 @@ pub(crate) struct Access {
 pub(crate) struct Post<'a> {
     pub(crate) method: HttpMethod,
     /// The JSON-RPC id, if an answer is due.
-    pub(crate) id: Option<String>,
+    pub(crate) id: Option<Text>,
     pub(crate) headers: Headers,
     /// The body in three parts, so that a client's arguments are never copied.
     pub(crate) head: String,
@@ -48,8 +48,8 @@ impl Post<'_> {
     }
 
     /// A message of the router's own.
-    pub(crate) fn of(id: Option<String>, message: String) -> Self {
-        Self { id, head: message, ..Self::bodiless(HttpMethod::Post) }
+    pub(crate) fn of(id: Option<&str>, message: String) -> Self {
+        Self { id: id.map(Text::from), head: message, ..Self::bodiless(HttpMethod::Post) }
     }
 }
 
@@ -310,9 +310,11 @@ fn start<H: Host>(host: &H, access: &Access, link: &Link, post: &Post<'_>, reuse
     if post.method == HttpMethod::Post {
         imposed.push("Content-Type", "application/json");
     }
-    for (name, value) in
-        [("Mcp-Session-Id", &link.session), ("MCP-Protocol-Version", &link.version), ("Cookie", &link.cookie)]
-    {
+    for (name, value) in [
+        ("Mcp-Session-Id", link.session.as_deref()),
+        ("MCP-Protocol-Version", link.version.as_deref()),
+        ("Cookie", link.cookie.as_deref()),
+    ] {
         if let Some(value) = value {
             imposed.push(name, value);
         }

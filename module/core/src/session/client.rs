@@ -6,7 +6,7 @@ use hmac::Mac;
 use serde::{Deserialize, Serialize};
 
 use super::store::{OUR_KEY, Store};
-use super::{Account, LinkSlot};
+use super::{Account, LinkSlot, Text};
 use crate::config::Backend;
 use crate::egress::hmac;
 use crate::headers::Headers;
@@ -25,8 +25,8 @@ pub(crate) struct Profile {
     /// Unknown for a session that the Lua router opened.
     pub(crate) version: Option<Version>,
     /// JSON objects, as the client declared them.
-    pub(crate) capabilities: Option<String>,
-    pub(crate) client_info: Option<String>,
+    pub(crate) capabilities: Option<Text>,
+    pub(crate) client_info: Option<Text>,
     pub(crate) log_level: Option<Severity>,
     pub(crate) subscriptions: Vec<Subscription>,
     /// Lets another node recognise the session's headers without being told them.
@@ -53,7 +53,7 @@ pub(crate) struct Record {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Session {
-    pub(crate) id: String,
+    pub(crate) id: Text,
     pub(crate) record: Record,
     pub(super) key: Key,
 }
@@ -79,9 +79,9 @@ fn digest(id: &str, headers: &Headers) -> Option<String> {
 }
 
 impl Session {
-    fn new<H: Host>(account: Account<'_, H>, id: String, profile: Profile, headers: Headers) -> Self {
-        let key = account.key("session").and(&id).finish();
-        Self { id, key, record: Record { profile, headers, renewed: account.host.now() } }
+    fn new<H: Host>(account: Account<'_, H>, id: &str, profile: Profile, headers: Headers) -> Self {
+        let key = account.key("session").and(id).finish();
+        Self { id: id.into(), key, record: Record { profile, headers, renewed: account.host.now() } }
     }
 
     pub(crate) async fn open<H: Host>(
@@ -103,7 +103,7 @@ impl Session {
             None => format!("vs-{:032x}", u128::from_ne_bytes(account.host.random())),
         };
         let profile = Profile { header_digest: digest(&id, &headers), ..profile };
-        let session = Self::new(account, id, profile, headers);
+        let session = Self::new(account, &id, profile, headers);
         session.cache(account)?;
         if let Some(store) = store {
             let stored = store.put(&session.id, OUR_KEY, &session.record.profile).await;
@@ -151,7 +151,7 @@ impl Session {
             // The Lua router opened it. Its headers are those that we see first.
             None => (Profile::default(), headers),
         };
-        let session = Self::new(account, id.into(), profile, headers);
+        let session = Self::new(account, id, profile, headers);
         session.cache(account)?;
         metrics::SESSIONS.count(account.host, [&account.router.id, "restored"]);
         Ok(session)

@@ -225,7 +225,7 @@ impl<H: Host> Channel<'_, H> {
 /// A request in the link's era.
 pub(crate) fn own_request(link: &Link, id: &str, method: &str, params: &str) -> Post<'static> {
     if link.era == Era::Session {
-        return Post::of(Some(id.into()), protocol::message(Some(id), method, Some(params)));
+        return Post::of(Some(id), protocol::message(Some(id), method, Some(params)));
     }
     let meta = Object::default().with(&[
         (meta::VERSION, Some(&json::quoted(Version::STATELESS.name()))),
@@ -235,5 +235,5 @@ pub(crate) fn own_request(link: &Link, id: &str, method: &str, params: &str) -> 
     let params = Object::parse(params).unwrap_or_default().with(&[("_meta", Some(&meta))]);
     let mut headers = Headers::default();
     headers.push("Mcp-Method", method);
-    Post { headers, ..Post::of(Some(id.into()), protocol::message(Some(id), method, Some(&params))) }
+    Post { headers, ..Post::of(Some(id), protocol::message(Some(id), method, Some(&params))) }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::client::RENEWALS_PER_TIMEOUT;
 use super::store::{OUR_KEY, Store};
-use super::{Account, Session};
+use super::{Account, Session, Text};
 use crate::config::Backend;
 use crate::host::{Host, Millis};
 use crate::lease::Lease;
@@ -25,10 +25,10 @@ const MAX_COOKIES_SIZE: usize = 3000;
 pub(crate) struct Link {
     pub(crate) era: Era,
     /// None for a backend that keeps no state.
-    pub(crate) session: Option<String>,
+    pub(crate) session: Option<Text>,
     /// As the backend named it. Unknown for a session that the Lua router opened.
-    pub(crate) version: Option<String>,
-    pub(crate) replica: Option<String>,
+    pub(crate) version: Option<Text>,
+    pub(crate) replica: Option<Text>,
     /// A `Cookie` value, for a balancer in front of the backend.
     pub(crate) cookie: Option<String>,
     /// Those of `prompts`, `resources` and `logging` that the backend did not declare, separated by spaces.
@@ -137,7 +137,7 @@ impl<'a, H: Host> LinkSlot<'a, H> {
             Some(link) if !is_same(&link, lost) => Some((link, Row::Ours)),
             _ => {
                 let id = store.text(session, &self.backend.location.name).await?.filter(|id| !id.is_empty());
-                id.map(|id| (Link { session: Some(id), ..Link::default() }, Row::Lua))
+                id.map(|id| (Link { session: Some(id.into()), ..Link::default() }, Row::Lua))
             }
         };
         Ok(found.filter(|(link, row)| !is_same(link, lost) && self.cache(link, *row)).map(|(link, _)| link))
@@ -266,13 +266,13 @@ mod tests {
     #[test]
     fn a_stored_link_of_format_1_opens_whole() {
         let stored = r#"{"era":"session","session":"s","version":"2025-06-18","replica":"127.0.0.1:80","cookie":"lb=1","lacks":"prompts"}"#;
-        let text = |text: &str| Some(text.to_owned());
+        let text = |text: &str| Some(text.into());
         let expected = Link {
             era: Era::Session,
             session: text("s"),
             version: text("2025-06-18"),
             replica: text("127.0.0.1:80"),
-            cookie: text("lb=1"),
+            cookie: Some("lb=1".into()),
             lacks: "prompts".into(),
         };
         assert_eq!(serde_json::from_str::<Link>(stored).unwrap(), expected);
