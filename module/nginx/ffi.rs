@@ -53,11 +53,18 @@ pub(crate) unsafe fn header_entries<'a>(
     list: *const ngx_list_t,
 ) -> impl Iterator<Item = &'a ngx_table_elt_t> {
     // SAFETY: by the contract, for the list and each of its parts.
-    unsafe {
-        std::iter::successors(Some(&(*list).part), |part| part.next.as_ref())
-            .flat_map(|part| borrow(part.elts.cast::<ngx_table_elt_t>(), part.nelts))
-            .filter(|header| header.hash != 0)
-    }
+    let (mut next, mut entries) = (Some(unsafe { &(*list).part }), [].iter());
+    // With `flat_map`, a search takes twice as long.
+    std::iter::from_fn(move || {
+        loop {
+            if let Some(entry) = entries.find(|entry: &&ngx_table_elt_t| entry.hash != 0) {
+                return Some(entry);
+            }
+            let part = next?;
+            // SAFETY: as above.
+            (next, entries) = unsafe { (part.next.as_ref(), borrow(part.elts.cast(), part.nelts).iter()) };
+        }
+    })
 }
 
 /// Lower-case names with their values.
@@ -142,11 +149,13 @@ impl Pool {
     }
 
     /// A copy that is aligned for any of nginx's structures.
-    pub(crate) fn keep_bytes(self, bytes: &[u8]) -> Option<*mut u8> {
-        let copy = self.zeroed::<u8>(bytes.len())?;
-        // SAFETY: the fresh memory is as long as `bytes`.
-        unsafe { copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        Some(copy)
+    pub(crate) fn copy<T: Copy>(self, items: &[T]) -> Option<&'static mut [T]> {
+        let copy = self.zeroed::<T>(items.len())?;
+        // SAFETY: the fresh memory is as long as `items`.
+        unsafe {
+            copy.copy_from_nonoverlapping(items.as_ptr(), items.len());
+            Some(slice::from_raw_parts_mut(copy, items.len()))
+        }
     }
 
     pub(crate) fn string(self, bytes: &[u8]) -> Option<ngx_str_t> {
@@ -235,7 +244,7 @@ impl Log {
 /// An event that can be posted and timed. It takes itself off nginx's queues when it is dropped.
 pub(crate) struct Event(UnsafeCell<ngx_event_t>);
 
-/// What is never freed, and has an [`Event`].
+/// What has an [`Event`], and stays in its place until it is dropped.
 pub(crate) trait Wakeable {
     fn woken(&'static self);
 }
@@ -254,7 +263,7 @@ impl Event {
 
     pub(crate) fn bind_to<T: Wakeable + 'static>(&'static self, owner: &'static T) {
         unsafe extern "C" fn handler<T: Wakeable + 'static>(event: *mut ngx_event_t) {
-            // SAFETY: `bind_to` paired this handler with a `T` that is never freed.
+            // SAFETY: `bind_to` paired this handler with a `T` that outlives the event.
             guard((), || unsafe { &*(*event).data.cast::<T>() }.woken());
         }
         self.bind(handler::<T>, ptr::from_ref(owner).cast());

@@ -21,6 +21,11 @@ pub(crate) fn is_control(lane: u8x16) -> u8x16 {
     lane.min(u8x16::splat(0x1f)).cmp_eq(lane)
 }
 
+#[inline]
+pub(crate) fn is_white_space(lane: u8x16) -> u8x16 {
+    is(b' ')(lane) | is(b'\t')(lane) | is(b'\n')(lane) | is(b'\x0c')(lane) | is(b'\r')(lane)
+}
+
 /// What a JSON string can't have as it is.
 #[inline]
 pub(crate) fn needs_escape(lane: u8x16) -> u8x16 {

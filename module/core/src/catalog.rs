@@ -14,6 +14,7 @@ use foldhash::{HashMap, HashSet};
 
 use self::listing::{Contents, Kind};
 use self::merged::Merged;
+use crate::bits;
 use crate::config::{Backend, Backends};
 use crate::protocol::{Error, Fault};
 
@@ -275,8 +276,17 @@ pub(crate) struct Scopes<'a>(pub(crate) &'a [u8]);
 
 impl Scopes<'_> {
     pub(crate) fn grant(self, required: &[String]) -> bool {
-        required.iter().all(|scope| {
-            self.0.split(u8::is_ascii_whitespace).any(|held| !held.is_empty() && held == scope.as_bytes())
+        required.iter().all(|scope| !scope.is_empty() && self.held().any(|held| held == scope.as_bytes()))
+    }
+
+    /// A caller can have hundreds.
+    fn held(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = Some(self.0);
+        std::iter::from_fn(move || {
+            let text = rest?;
+            let end = bits::position(text, bits::is_white_space).unwrap_or(text.len());
+            rest = text.get(end + 1..);
+            Some(&text[..end])
         })
     }
 }

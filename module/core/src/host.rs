@@ -97,8 +97,14 @@ pub trait Exchange {
     /// Ready with the next part of the body, or `None` at its end.
     fn poll_body(&mut self) -> Poll<Result<Option<Vec<u8>>, Failure>>;
 
+    #[inline]
     fn header(&self, name: &str) -> Option<&[u8]> {
         self.headers().find(|(found, _)| *found == name.as_bytes()).map(|(_, value)| value)
+    }
+
+    fn is_event_stream(&self) -> bool {
+        let media_type = self.header("content-type").and_then(|value| value.get(..17));
+        media_type.is_some_and(|name| name.eq_ignore_ascii_case(b"text/event-stream"))
     }
 }
 

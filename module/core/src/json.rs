@@ -45,6 +45,10 @@ impl<'a> Object<'a> {
         }
     }
 
+    pub(crate) fn of(key: &'a str, value: &'a str) -> Self {
+        Self(smallvec::smallvec![(key.into(), value)])
+    }
+
     pub(crate) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.0.retain(|(key, _)| keep(key));
     }

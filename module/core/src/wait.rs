@@ -88,6 +88,15 @@ pub(crate) fn status(exchange: &mut impl Exchange) -> impl Future<Output = Resul
     poll_fn(|_| exchange.poll_status())
 }
 
+/// How long a response may take to end after its answer, for its connection to be used again.
+const LINGER: Millis = 20;
+
+/// Passes over the rest of a response, if its end comes soon.
+pub(crate) async fn end(host: &impl Host, exchange: &mut impl Exchange) {
+    let rest = async { while let Ok(Some(_)) = poll_fn(|_| exchange.poll_body()).await {} };
+    within(host, LINGER, pin!(rest)).await;
+}
+
 /// The most that is read of a service's answer, or of a backend's HTTP error.
 const MAX_SHORT_BODY: usize = 64 * 1024;
 

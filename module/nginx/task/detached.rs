@@ -76,7 +76,7 @@ unsafe fn create_request(origin: Request) -> Option<Request> {
                 (*event).set_ready(1);
             }
             let address = |address: *mut sockaddr, length: socklen_t| {
-                pool.keep_bytes(ffi::borrow(address.cast(), length as _))
+                pool.copy::<u8>(ffi::borrow(address.cast(), length as _)).map(<[u8]>::as_mut_ptr)
             };
             let new = &mut *connection;
             (new.fd, new.number, new.listening, new.pool, new.log) =

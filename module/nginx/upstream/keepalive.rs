@@ -10,7 +10,7 @@ use mcp_router_core::host::{Millis, Reuse};
 use nginx_sys::*;
 use smallvec::SmallVec;
 
-use crate::ffi::{self, OK, guard};
+use crate::ffi::{self, Event, Log, OK, Wakeable, guard};
 use crate::request::Request;
 
 const MAX_IDLE: usize = 128;
@@ -23,9 +23,20 @@ const MAX_GROUPS: usize = 1024;
 
 type Connection = NonNull<ngx_connection_t>;
 
-/// Idle connections that can stand in for each other. The most recently used come last.
-#[derive(Default)]
-pub(super) struct Group(RefCell<VecDeque<Connection>>);
+struct Idle {
+    connection: Connection,
+    /// A copy, so that a search reads no connection.
+    number: u64,
+    expires: Millis,
+}
+
+/// Idle connections that can stand in for each other.
+pub(super) struct Group {
+    /// The most recently used come last, so the first expires first.
+    idle: RefCell<VecDeque<Idle>>,
+    /// One for all: a timer of each connection's own would be set and deleted for every request.
+    expiry: Event,
+}
 
 thread_local! {
     static GROUPS: RefCell<HashMap<Box<[u8]>, Rc<Group>>> = RefCell::default();
@@ -72,10 +83,18 @@ impl Group {
                 return group.clone();
             }
             if groups.len() >= MAX_GROUPS {
-                groups.retain(|_, group| Rc::strong_count(group) > 1 || !group.0.borrow().is_empty());
+                groups.retain(|_, group| Rc::strong_count(group) > 1 || !group.idle.borrow().is_empty());
             }
-            groups.entry(key[..].into()).or_default().clone()
+            let group = Rc::new(Self { idle: RefCell::default(), expiry: Event::new(Log::of_cycle()) });
+            group.pinned().expiry.bind_to(group.pinned());
+            groups.insert(key[..].into(), group.clone());
+            group
         }))
+    }
+
+    fn pinned(&self) -> &'static Self {
+        // SAFETY: a group stays in its `Rc`. Only its event keeps this, and that is cancelled when it is dropped.
+        unsafe { &*ptr::from_ref(self) }
     }
 
     /// Chooses between this group's connections and one that is `offered`, which is kept here if it loses.
@@ -91,27 +110,25 @@ impl Group {
     ) -> Option<Connection> {
         // SAFETY: by the contract. The group's own connections stay open while they are in it.
         unsafe {
-            let number = |connection: &Connection| -> u64 { connection.as_ref().number as _ };
-            let mut idle = self.0.borrow_mut();
+            let mut idle = self.idle.borrow_mut();
             let last = idle.len().checked_sub(1);
             let (index, prefers_offered) = match reuse {
                 Reuse::Any => (last, true),
-                Reuse::Prefer(wanted) => {
-                    match idle.iter().rposition(|connection| number(connection) == wanted) {
-                        None => (last, true),
-                        found => (found, false),
-                    }
-                }
+                Reuse::Prefer(wanted) => match idle.iter().rposition(|idle| idle.number == wanted) {
+                    None => (last, true),
+                    found => (found, false),
+                },
                 Reuse::Avoid(tried) => {
-                    let is_new = |connection: &Connection| !tried.contains(&number(connection));
-                    (idle.iter().rposition(is_new), offered.as_ref().is_some_and(is_new))
+                    let is_new =
+                        offered.is_some_and(|offered| !tried.contains(&(offered.as_ref().number as _)));
+                    (idle.iter().rposition(|idle| !tried.contains(&idle.number)), is_new)
                 }
                 Reuse::Spread => ((idle.len() >= SPREAD).then_some(0), false),
             };
             if offered.is_some() && prefers_offered {
                 return offered;
             }
-            let chosen = index.and_then(|index| idle.remove(index));
+            let chosen = index.and_then(|index| idle.remove(index)).map(|idle| idle.connection);
             drop(idle);
             if let Some(offered) = offered {
                 self.keep(offered, timeout);
@@ -120,9 +137,6 @@ impl Group {
             ((*connection).data, (*connection).sent) = (ptr::null_mut(), 0);
             (*connection).set_idle(0);
             set_log(connection, log);
-            if (*(*connection).read).timer_set() != 0 {
-                ngx_del_timer((*connection).read);
-            }
             chosen
         }
     }
@@ -147,21 +161,22 @@ impl Group {
             {
                 return close(connection);
             }
-            if (*write).timer_set() != 0 {
-                ngx_del_timer(write);
+            for event in [read, write].into_iter().filter(|&event| (*event).timer_set() != 0) {
+                ngx_del_timer(event);
             }
             (*read).set_delayed(0);
-            ngx_add_timer(read, timeout as _);
             (*read).handler = Some(idle_connection_is_readable);
             (*write).handler = Some(ngx_http_empty_handler);
             (*connection).data = ptr::from_ref(self).cast_mut().cast();
             // A worker that shuts down closes these by itself.
             (*connection).set_idle(1);
 
-            let mut idle = self.0.borrow_mut();
-            idle.push_back(kept);
+            let mut idle = self.idle.borrow_mut();
+            let expires = ffi::now() + timeout;
+            idle.push_back(Idle { connection: kept, number: (*connection).number as _, expires });
+            self.pinned().expiry.schedule(expires, true);
             if let Some(oldest) = (idle.len() > MAX_IDLE).then(|| idle.pop_front()).flatten() {
-                close(oldest.as_ptr());
+                close(oldest.connection.as_ptr());
             }
             drop(idle);
             if (*read).ready() != 0 {
@@ -171,12 +186,24 @@ impl Group {
     }
 }
 
-/// An idle connection has nothing to say: whatever comes, and its timeout, closes it.
+impl Wakeable for Group {
+    fn woken(&'static self) {
+        let mut idle = self.idle.borrow_mut();
+        let expired = idle.partition_point(|idle| idle.expires <= ffi::now());
+        // SAFETY: a connection is open, and nobody else has it, while it is in the group.
+        idle.drain(..expired).for_each(|idle| unsafe { close(idle.connection.as_ptr()) });
+        if let Some(next) = idle.front() {
+            self.expiry.schedule(next.expires, true);
+        }
+    }
+}
+
+/// An idle connection has nothing to say: whatever comes closes it.
 unsafe extern "C" fn idle_connection_is_readable(event: *mut ngx_event_t) {
     // SAFETY: `keep` installed this for a connection in the group that `data` points to.
     guard((), || unsafe {
         let connection: *mut ngx_connection_t = (*event).data.cast();
-        if (*connection).close() == 0 && (*event).timedout() == 0 {
+        if (*connection).close() == 0 {
             let mut byte = 0u8;
             if recv((*connection).fd, (&raw mut byte).cast(), 1, MSG_PEEK as _) == -1
                 && ngx_socket_errno() == NGX_EAGAIN as ngx_err_t
@@ -187,7 +214,10 @@ unsafe extern "C" fn idle_connection_is_readable(event: *mut ngx_event_t) {
                 }
             }
         }
-        (*(*connection).data.cast::<Group>()).0.borrow_mut().retain(|idle| idle.as_ptr() != connection);
+        (*(*connection).data.cast::<Group>())
+            .idle
+            .borrow_mut()
+            .retain(|idle| idle.connection.as_ptr() != connection);
         close(connection);
     });
 }

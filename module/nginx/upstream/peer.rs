@@ -10,7 +10,7 @@ use nginx_sys::*;
 
 use super::keepalive::{self, Group};
 use super::pin::{self, Pin};
-use crate::ffi::{self, DONE, ERROR, OK, Pool, guard};
+use crate::ffi::{DONE, ERROR, OK, Pool, guard};
 use crate::request::Request;
 use crate::subrequest::State;
 
@@ -53,14 +53,7 @@ pub(super) struct Peers {
 impl Peers {
     pub(super) fn new(pool: Pool, outgoing: &Outgoing<'_>, keepalive: Option<Millis>) -> Option<Self> {
         let reuse = match outgoing.reuse {
-            Reuse::Avoid(tried) => {
-                let copy = pool.zeroed::<u64>(tried.len())?;
-                // SAFETY: the fresh memory is as long as `tried`.
-                Reuse::Avoid(unsafe {
-                    copy.copy_from_nonoverlapping(tried.as_ptr(), tried.len());
-                    ffi::borrow(copy, tried.len())
-                })
-            }
+            Reuse::Avoid(tried) => Reuse::Avoid(pool.copy(tried)?),
             Reuse::Prefer(connection) => Reuse::Prefer(connection),
             Reuse::Spread => Reuse::Spread,
             Reuse::Any => Reuse::Any,

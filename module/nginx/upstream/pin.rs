@@ -97,7 +97,10 @@ impl Search {
                     others.mark(true);
                     return Some(Pin::Balanced(others));
                 }
-                let address = pool.keep_bytes(ffi::borrow(peer.sockaddr.cast(), peer.socklen as _))?.cast();
+                let address = pool
+                    .copy::<u8>(ffi::borrow(peer.sockaddr.cast(), peer.socklen as _))?
+                    .as_mut_ptr()
+                    .cast();
                 Some(Pin::Direct {
                     address,
                     length: peer.socklen,

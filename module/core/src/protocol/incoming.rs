@@ -1,15 +1,10 @@
 //! A backend's response, as a sequence of JSON-RPC messages.
 
 use std::future::poll_fn;
-use std::pin::pin;
 
 use super::framing::{Frame, Framing};
 use super::reader::{Reader, Step, Unreadable};
-use crate::host::{Exchange, Failure, Host, Millis};
-use crate::wait;
-
-/// How long a response may take to end after its answer, for its connection to be used again.
-const LINGER: Millis = 20;
+use crate::host::{Exchange, Failure};
 
 /// Messages out of a body's bytes.
 #[derive(Debug)]
@@ -103,21 +98,11 @@ impl<E: Exchange> Incoming<E> {
         Self { exchange, messages: Messages::new(limit), received: 0 }
     }
 
-    pub(crate) fn is_event_stream(&self) -> bool {
-        let media_type = self.exchange.header("content-type").and_then(|value| value.get(..17));
-        media_type.is_some_and(|name| name.eq_ignore_ascii_case(b"text/event-stream"))
-    }
-
     /// Waits for more of the body. Returns false at its end.
     pub(crate) async fn fill(&mut self) -> Result<bool, Failure> {
         let Some(chunk) = poll_fn(|_| self.exchange.poll_body()).await? else { return Ok(false) };
         self.received += chunk.len();
         self.messages.feed(chunk);
         Ok(true)
-    }
-
-    /// Reads to the end, if that comes soon.
-    pub(crate) async fn finish(&mut self, host: &impl Host) {
-        wait::within(host, LINGER, pin!(async { while self.fill().await == Ok(true) {} })).await;
     }
 }

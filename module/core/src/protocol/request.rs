@@ -184,6 +184,7 @@ fn check_length(key: &str, text: Option<&str>, limit: usize) -> Result<(), Error
 }
 
 /// Refuses keys that another parser could take for one of `reserved`, where we took another or none.
+#[inline(always)]
 fn check_keys(object: &Object<'_>, reserved: &[&str], place: &str) -> Result<(), Error> {
     if object.len() > MAX_MEMBERS {
         return Err(Fault::TooLarge.because(format!("{place} has more than {MAX_MEMBERS} members")));

@@ -117,16 +117,16 @@ async fn converse<H: Host>(
         }
         let sent = channel.request(|link| outbound::write(cx, call, link)).await;
         cx.report.backend_era.set(Some(channel.link.era));
-        let incoming = match sent.inspect_err(|_| channel.cancel_on_drop = None)? {
-            Sent::Accepted(incoming) => incoming,
+        let exchange = match sent.inspect_err(|_| channel.cancel_on_drop = None)? {
+            Sent::Accepted(exchange) => exchange,
             Sent::Rejected(rejection) => {
                 channel.cancel_on_drop = None;
                 return relay::error(cx, call, &rejection.into_answer(channel.location())?);
             }
         };
-        cx.report.replica.replace(incoming.exchange.replica().as_bytes().into());
+        cx.report.replica.replace(exchange.replica().as_bytes().into());
         let id = call.id_for(&channel.link);
-        let ending = relay::reply(cx, call, &mut Conversation::new(channel, incoming, Some(&id))).await?;
+        let ending = relay::reply(cx, call, &mut Conversation::new(channel, exchange, Some(&id))).await?;
         match ending {
             Ending::Answered => return Ok(()),
             Ending::PutOff(state) => (call.state, call.own_id) = (Some(state), Some(id::fresh(cx.host))),

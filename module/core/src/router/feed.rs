@@ -11,7 +11,7 @@ use super::context::Context;
 use super::{lists, questions, relay};
 use crate::catalog::listing::Kind;
 use crate::catalog::{Catalog, Scopes, Source};
-use crate::host::{Failure, Host, HttpMethod, Millis};
+use crate::host::{Exchange, Failure, Host, HttpMethod, Millis};
 use crate::json::{self, Object};
 use crate::protocol::{Era, Error, id, meta};
 use crate::session::{
@@ -111,6 +111,15 @@ impl Audience {
             .map(|one| one.backend_uri.clone())
             .collect()
     }
+
+    fn has_only(&self, location: &str, uris: &[String]) -> bool {
+        self.subscriptions
+            .borrow()
+            .iter()
+            .filter(|one| one.backend == location)
+            .map(|one| &one.backend_uri)
+            .eq(uris)
+    }
 }
 
 /// Counts a feed as connecting, for as long as it lives.
@@ -183,8 +192,8 @@ async fn by_get<H: Host>(
         }
         post
     });
-    let incoming = match sent.await? {
-        Sent::Accepted(incoming) if incoming.is_event_stream() => incoming,
+    let exchange = match sent.await? {
+        Sent::Accepted(exchange) if exchange.is_event_stream() => exchange,
         // 409: the backend has not yet noticed that this session's last stream is gone.
         Sent::Rejected(rejection) if rejection.status == 409 || last_event_id.is_some() => {
             return Ok(Next::Reconnect);
@@ -202,7 +211,7 @@ async fn by_get<H: Host>(
     }
     memory.session = Some(channel.link.session.clone());
     drop(connecting);
-    let mut conversation = Conversation::new(channel, incoming, None);
+    let mut conversation = Conversation::new(channel, exchange, None);
     let next = pass_on(cx, &mut conversation, audience, None).await;
     memory.last_event_id = conversation.incoming.messages.framing.last_event_id.take();
     next
@@ -221,17 +230,17 @@ async fn by_listen<H: Host>(
         filter.insert("resourceSubscriptions".into(), json!(uris));
     }
     let (id, params) = (id::fresh(cx.host), json!({ "notifications": filter }).to_string());
-    let incoming = match channel
+    let exchange = match channel
         .request(|link| Post { listening: true, ..own_request(link, &id, "subscriptions/listen", &params) })
         .await?
     {
-        Sent::Accepted(incoming) => incoming,
+        Sent::Accepted(exchange) => exchange,
         Sent::Rejected(rejection) => return rejection.into_answer(location).map(|_| Next::Stop),
     };
     let resubscribed = poll_fn(|_| {
-        if audience.uris_at(location) == uris { Poll::Pending } else { Poll::Ready(Ok(Next::ReconnectNow)) }
+        if audience.has_only(location, &uris) { Poll::Pending } else { Poll::Ready(Ok(Next::ReconnectNow)) }
     });
-    let mut conversation = Conversation::new(channel, incoming, Some(&id));
+    let mut conversation = Conversation::new(channel, exchange, Some(&id));
     wait::race(pin!(pass_on(cx, &mut conversation, audience, Some(connecting))), pin!(resubscribed)).await
 }
 

@@ -113,19 +113,18 @@ pub(super) async fn listen<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) 
             );
         }
         cx.reply.open_stream();
-        let params = Object::default().with(&[("notifications", Some(&Value::Object(honoured).to_string()))]);
+        let honoured = Value::Object(honoured).to_string();
         feed::emit(
             cx,
             "notifications/subscriptions/acknowledged",
-            &Object::parse(&params).unwrap_or_default(),
+            &Object::of("notifications", &honoured),
             None,
         );
     };
     run(cx, catalog, &seat, &audience, acknowledge, async || true).await;
 
     // The specification's pages differ on how a server ends a subscription, so it is done both ways.
-    let cancellation = Object::default().with(&[("requestId", request.id)]);
-    feed::emit(cx, "notifications/cancelled", &Object::parse(&cancellation).unwrap_or_default(), None);
+    feed::emit(cx, "notifications/cancelled", &Object::of("requestId", request.id.unwrap_or("null")), None);
     let meta = Object::default()
         .with(&[(meta::SUBSCRIPTION_ID, request.id), (meta::SERVER_INFO, Some(IMPLEMENTATION))]);
     cx.reply.result(&format!(r#"{{"resultType":"complete","_meta":{meta}}}"#))

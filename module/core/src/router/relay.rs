@@ -5,12 +5,13 @@ use super::context::Context;
 use super::outbound::{Call, Subject};
 use super::{consent, lists, questions};
 use crate::catalog::listing::Kind;
-use crate::host::Host;
+use crate::host::{Exchange, Host};
 use crate::json::Object;
 use crate::protocol::error::{code, status_of};
 use crate::protocol::reader::{Field, Reader};
 use crate::protocol::{Era, Error, Outcome, Severity, id, meta};
 use crate::session::{Conversation, Received, RpcError};
+use crate::wait;
 
 pub(super) enum Ending {
     Answered,
@@ -23,7 +24,7 @@ pub(super) async fn reply<H: Host>(
     call: &Call<'_, '_>,
     conversation: &mut Conversation<'_, '_, H>,
 ) -> Result<Ending, Error> {
-    if conversation.incoming.is_event_stream() {
+    if conversation.incoming.exchange.is_event_stream() {
         cx.reply.mirror_events();
     }
     let mut adapter = Adapter::new(cx, call, &conversation.channel.link);
@@ -42,7 +43,7 @@ pub(super) async fn reply<H: Host>(
     conversation.channel.cancel_on_drop = None;
     cx.report.backend_wait.stop(cx.host.now());
     let ending = answer(cx, call, conversation, &mut adapter)?;
-    conversation.incoming.finish(cx.host).await;
+    wait::end(cx.host, &mut conversation.incoming.exchange).await;
     Ok(ending)
 }
 

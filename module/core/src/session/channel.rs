@@ -9,7 +9,6 @@ use super::{Account, Link, LinkSlot, Text};
 use crate::config::Backend;
 use crate::headers::Headers;
 use crate::host::{Exchange, Failure, Host, HttpMethod, LogLevel, Outgoing, Reuse};
-use crate::protocol::incoming::Incoming;
 use crate::protocol::{self, Era, Error, Fault};
 use crate::table::Key;
 use crate::{metrics, wait};
@@ -53,9 +52,8 @@ impl Post<'_> {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub(crate) enum Sent<E> {
-    Accepted(Incoming<E>),
+    Accepted(E),
     Rejected(Box<Rejection>),
 }
 
@@ -197,7 +195,7 @@ impl<'a, H: Host> Channel<'a, H> {
             match rejection {
                 None => {
                     self.learn_route(&exchange);
-                    return Ok(Sent::Accepted(Incoming::new(exchange, account.settings().max_message_size)));
+                    return Ok(Sent::Accepted(exchange));
                 }
                 Some(rejection)
                     if tried.len() < account.settings().session_retries
@@ -279,7 +277,7 @@ impl<'a, H: Host> Channel<'a, H> {
         let (host, timeout) = (self.account().host, self.account().settings().subrequest_timeout);
         let sent = wait::within(host, timeout, pin!(self.send(post))).await;
         match sent.ok_or_else(|| self.failed(Failure::TimedOut))?? {
-            Sent::Accepted(mut incoming) => incoming.finish(host).await,
+            Sent::Accepted(mut exchange) => wait::end(host, &mut exchange).await,
             // The specification lets a server refuse to end its sessions.
             Sent::Rejected(rejection)
                 if post.method == HttpMethod::Delete && matches!(rejection.status, 404 | 405) => {}

@@ -60,7 +60,9 @@ pub(crate) struct Session {
 
 pub(super) fn is_session_id(id: &str) -> bool {
     id.len() <= 128
-        && id.strip_prefix("vs-").is_some_and(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
+        && id
+            .strip_prefix("vs-")
+            .is_some_and(|digits| digits.bytes().fold(true, |all, digit| all & digit.is_ascii_hexdigit()))
 }
 
 fn unknown() -> Error {

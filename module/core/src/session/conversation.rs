@@ -42,14 +42,10 @@ pub(crate) struct Conversation<'c, 'a, H: Host> {
 }
 
 impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
-    pub(crate) fn new(
-        channel: &'c mut Channel<'a, H>,
-        incoming: Incoming<H::Exchange>,
-        id: Option<&'c str>,
-    ) -> Self {
+    pub(crate) fn new(channel: &'c mut Channel<'a, H>, exchange: H::Exchange, id: Option<&'c str>) -> Self {
         Self {
+            incoming: Incoming::new(exchange, channel.account().settings().max_message_size),
             channel,
-            incoming,
             id,
             resumed_from: None,
             resumptions: 0,
@@ -137,8 +133,8 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
         if failure.is_none() {
             wait::sleep(self.channel.account().host, retry.unwrap_or(100).min(MAX_RETRY_WAIT)).await;
         }
-        let Ok(Sent::Accepted(incoming)) = self.channel.send(&post).await else { return Err(error) };
-        self.incoming = incoming;
+        let Ok(Sent::Accepted(exchange)) = self.channel.send(&post).await else { return Err(error) };
+        self.incoming = Incoming::new(exchange, self.channel.account().settings().max_message_size);
         self.incoming.received = received;
         self.resumptions += 1;
         self.resumptions_without_news =
@@ -201,7 +197,7 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
                 Ok(result.map_err(|_| self.channel.failed("sent an answer that is not UTF-8"))?.into())
             }
         };
-        self.incoming.finish(self.channel.account().host).await;
+        wait::end(self.channel.account().host, &mut self.incoming.exchange).await;
         Ok(answer)
     }
 }
@@ -216,7 +212,7 @@ impl<H: Host> Channel<'_, H> {
     ) -> Result<Result<String, RpcError>, Error> {
         let id = id::fresh(self.account().host);
         match self.request(|link| own_request(link, &id, method, params)).await? {
-            Sent::Accepted(incoming) => Conversation::new(self, incoming, Some(&id)).answer(budget).await,
+            Sent::Accepted(exchange) => Conversation::new(self, exchange, Some(&id)).answer(budget).await,
             Sent::Rejected(rejection) => rejection.into_answer(self.location()).map(Err),
         }
     }

@@ -8,11 +8,10 @@ use super::rejection::Rejection;
 use super::{Channel, Conversation, Link, Post, RpcError, Sent, own_request};
 use crate::host::{Exchange, Host, Millis, Reuse};
 use crate::json::{self, Object};
-use crate::metrics;
 use crate::protocol::error::code;
-use crate::protocol::incoming::Incoming;
 use crate::protocol::{self, Era, Error, IMPLEMENTATION, Version, id};
 use crate::table::{Class, Key, Terms};
+use crate::{metrics, wait};
 
 /// How long a backend's era is taken as known, for callers that have no link yet.
 const VERDICT_LIFETIME: Millis = 300_000;
@@ -74,7 +73,7 @@ impl<H: Host> Channel<'_, H> {
         }
         let initialized = Post::of(None, protocol::message(None, "notifications/initialized", None));
         match self.send(&initialized).await? {
-            Sent::Accepted(mut incoming) => incoming.finish(self.account().host).await,
+            Sent::Accepted(mut exchange) => wait::end(self.account().host, &mut exchange).await,
             Sent::Rejected(rejection) if rejection.blames_session() => {
                 return Err(rejection.to_error(self.location()));
             }
@@ -170,8 +169,8 @@ impl<H: Host> Channel<'_, H> {
             .map(|subscription| ("resources/subscribe", json!({ "uri": subscription.backend_uri })));
         for (method, params) in level.into_iter().chain(subscriptions) {
             let post = own_request(&self.link, &id::fresh(self.account().host), method, &params.to_string());
-            if let Sent::Accepted(incoming) = self.send(&post).await? {
-                _ = self.answer_to(&post, incoming).await?;
+            if let Sent::Accepted(exchange) = self.send(&post).await? {
+                _ = self.answer_to(&post, exchange).await?;
             }
         }
         Ok(())
@@ -186,16 +185,15 @@ impl<H: Host> Channel<'_, H> {
         if let Some(rejection) = rejection {
             return Ok(Err(Refusal::Http(rejection)));
         }
-        let incoming = Incoming::new(exchange, self.account().settings().max_message_size);
-        Ok(self.answer_to(post, incoming).await?.map_err(Refusal::Rpc))
+        Ok(self.answer_to(post, exchange).await?.map_err(Refusal::Rpc))
     }
 
     async fn answer_to(
         &mut self,
         post: &Post<'_>,
-        incoming: Incoming<H::Exchange>,
+        exchange: H::Exchange,
     ) -> Result<Result<String, RpcError>, Error> {
         let mut budget = self.account().settings().max_message_size;
-        Conversation::new(self, incoming, post.id.as_deref()).answer(&mut budget).await
+        Conversation::new(self, exchange, post.id.as_deref()).answer(&mut budget).await
     }
 }
