@@ -5,7 +5,7 @@ use std::fmt::Write;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::job::{Job, Kind};
+use crate::job::{Job, Kind, Shape};
 
 /// What a router puts before a backend's tool name, so that every call is to an alias.
 pub(crate) const ALIAS_PREFIX: &str = "team_";
@@ -15,7 +15,7 @@ pub(crate) const TOOL_SCOPE: &str = "bench/call";
 pub(crate) struct Inputs {
     pub(crate) job: Job,
     pub(crate) items: Vec<Item>,
-    /// The inside of a JSON string, with its escapes.
+    /// A JSON value.
     pub(crate) argument: String,
     /// The inside of a JSON string, with its escapes.
     pub(crate) reply: String,
@@ -48,7 +48,11 @@ impl Inputs {
         Self {
             job,
             items: (0..job.items).map(|index| Item::new(&mut items, index, index % job.backends)).collect(),
-            argument: prose(&mut argument, job.argument_bytes),
+            argument: match job.argument_shape {
+                Shape::Prose => format!(r#""{}""#, prose(&mut argument, job.argument_bytes)),
+                Shape::Escapes => format!(r#""{}""#, escapes(&mut argument, job.argument_bytes)),
+                Shape::Structure => self::structure(&mut argument, job.argument_bytes),
+            },
             reply,
             structure,
             token_padding: (0..800).map(|_| rest.alphanumeric()).collect(),
@@ -121,6 +125,10 @@ fn prose(rng: &mut Rng, bytes: usize) -> String {
         });
     }
     text
+}
+
+fn escapes(rng: &mut Rng, bytes: usize) -> String {
+    (0..bytes / 6).map(|_| format!(r"\u{:04x}", rng.u16(0x4e00..0xa000))).collect()
 }
 
 fn structure(rng: &mut Rng, bytes: usize) -> String {

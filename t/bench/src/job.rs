@@ -48,6 +48,16 @@ impl Era {
     }
 }
 
+/// What the bulk of a call's arguments is made of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    Prose,
+    /// Text that is all `\u` escapes, as Python's `json` writes Chinese.
+    Escapes,
+    /// Many small JSON values.
+    Structure,
+}
+
 /// How the backend sends its answer.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Framing {
@@ -91,6 +101,7 @@ pub(crate) struct Job {
     pub(crate) items: usize,
     pub(crate) argument_bytes: usize,
     pub(crate) reply_bytes: usize,
+    pub(crate) argument_shape: Shape,
     /// The reply is many small JSON values, not one long string.
     pub(crate) structured: bool,
     pub(crate) framing: Framing,
@@ -105,6 +116,8 @@ pub(crate) struct Job {
     pub(crate) watching: Watching,
     pub(crate) workers: usize,
     pub(crate) list_cache: bool,
+    /// No two of a backend's lists have the same bytes, so each has to be parsed.
+    pub(crate) lists_change: bool,
     pub(crate) forwarded_headers: bool,
     pub(crate) backend_tls: bool,
     pub(crate) http2: bool,
@@ -118,6 +131,7 @@ pub(crate) const CALL: Job = Job {
     items: 10,
     argument_bytes: 40,
     reply_bytes: 100,
+    argument_shape: Shape::Prose,
     structured: false,
     framing: Framing::Json,
     progress_events: 0,
@@ -131,6 +145,7 @@ pub(crate) const CALL: Job = Job {
     watching: Watching::Off,
     workers: 1,
     list_cache: true,
+    lists_change: false,
     forwarded_headers: false,
     backend_tls: false,
     http2: false,

@@ -1,6 +1,6 @@
 //! Every row of the table, with its targets.
 
-use crate::job::{Ask, CALL, Egress, Era, Framing, Job, KB, Kind, MB, Setup, Watching};
+use crate::job::{Ask, CALL, Egress, Era, Framing, Job, KB, Kind, MB, Setup, Shape, Watching};
 
 pub(crate) struct Row {
     pub(crate) name: String,
@@ -70,6 +70,13 @@ fn sizes() -> Vec<Row> {
         row("request-1m", Job { argument_bytes: MB, ..CALL }),
         row("request-1m-in-memory", Job { argument_bytes: MB, body_in_memory: true, ..CALL }),
     ]);
+    for (name, argument_shape) in [("escapes", Shape::Escapes), ("structured", Shape::Structure)] {
+        let job = |argument_bytes| Job { argument_bytes, argument_shape, ..CALL };
+        rows.extend([
+            row(format!("request-{name}-8k"), job(8 * KB)),
+            row(format!("request-{name}-1m"), job(MB)),
+        ]);
+    }
     rows
 }
 
@@ -124,6 +131,8 @@ fn lists() -> Vec<Row> {
         row("cold-list-1x200", cold(1, 200)),
         row("cold-list-20x1", cold(20, 20)),
         row("cold-list-20x25", cold(20, 500)),
+        row("changed-list-1x10", Job { lists_change: true, ..cold(1, 10) }),
+        row("changed-list-1x200", Job { lists_change: true, ..cold(1, 200) }),
     ]
 }
 

@@ -82,7 +82,7 @@ impl Client {
                 ticket,
                 method,
                 Some(&name),
-                format_args!(r#""name":"{name}","arguments":{{{stamp},"text":"{text}"}},"#),
+                format_args!(r#""name":"{name}","arguments":{{{stamp},"text":{text}}},"#),
             );
         };
         match inputs.job.ask {

@@ -138,7 +138,8 @@ impl Backend {
         };
         let list = |response: &mut Response, kind: Kind| {
             let items = self.lists.get(index).map_or("[]", |lists| &lists[kind as usize]);
-            send(response.status(200), format_args!(r#""{}":{items}{lifetime}"#, kind.key()));
+            let stamp = if job.lists_change { format!(r#","_meta":{{"request":{id}}}"#) } else { String::new() };
+            send(response.status(200), format_args!(r#""{}":{items}{lifetime}{stamp}"#, kind.key()));
         };
         match &*request.method {
             "initialize" => {
@@ -221,8 +222,7 @@ impl Backend {
 
         let item = self.inputs.item_for(ticket.parse().unwrap_or_default());
         require(item.name == params.name && item.backend == index, "the backend got the wrong name")?;
-        let text = text.and_then(|text| text.get().strip_prefix('"')?.strip_suffix('"'));
-        require(text == Some(&self.inputs.argument), "the backend got changed arguments")?;
+        require(text.map(RawValue::get) == Some(&self.inputs.argument), "the backend got changed arguments")?;
         if job.egress != Egress::Direct {
             let owner = http.header("authorization").and_then(|value| value.strip_prefix("Bearer key-"));
             require(owner == Some(user), "the backend got the wrong credential")?;
