@@ -78,17 +78,20 @@ pub(crate) struct Block {
 
 impl Block {
     /// The first bytes of `bytes`, which is not empty. Zeros stand for those that it lacks.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(bytes: &[u8]) -> Self {
-        if let Some(block) = bytes.first_chunk::<BLOCK>() {
-            return Self { lanes: bytemuck::cast(*block), length: BLOCK };
-        }
+        let lanes =
+            bytes.first_chunk::<BLOCK>().map_or_else(|| Self::padded(bytes), |block| bytemuck::cast(*block));
+        Self { lanes, length: bytes.len().min(BLOCK) }
+    }
+
+    fn padded(bytes: &[u8]) -> [u8x16; 4] {
         let (whole, rest) = bytes.as_chunks::<16>();
         let last = padded(rest);
         let lane = |index: usize| {
             whole.get(index).copied().unwrap_or(if index == whole.len() { last } else { [0; 16] })
         };
-        Self { lanes: std::array::from_fn(|index| lane(index).into()), length: bytes.len() }
+        std::array::from_fn(|index| lane(index).into())
     }
 
     #[inline]

@@ -25,3 +25,6 @@ pub mod wait;
 pub use egress::ServiceKey;
 pub use host::{Host, Node};
 pub use router::{Caller, Router, Variable, Visit, Worker};
+
+/// A name or an id that is often copied. Up to a UUID's length, that takes no allocation.
+type Text = smallstr::SmallString<[u8; 40]>;

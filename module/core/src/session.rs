@@ -23,9 +23,6 @@ use crate::host::{Host, Millis};
 use crate::protocol::Error;
 use crate::table::{Class, Key, KeyBuilder, Terms};
 
-/// Each call reads its session's texts out of the table. Up to a UUID's length, that takes no allocation.
-pub(crate) type Text = smallstr::SmallString<[u8; 40]>;
-
 /// One user at one router. Every record's key includes both, so nobody can reach another's.
 pub(crate) struct Account<'a, H> {
     pub(crate) host: &'a H,

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 
+use crate::Text;
 use crate::host::Millis;
 use crate::json::{self, Object, Parser};
 use crate::protocol::Era;
@@ -77,10 +78,10 @@ impl Kind {
 
 #[derive(Debug)]
 pub(crate) struct Item {
-    pub(crate) key: String,
+    pub(crate) key: Text,
     resource_name: Option<String>,
-    /// Every member but the key, each after a comma.
-    members: String,
+    /// In the list's `members`, as are the next two.
+    members: Range<usize>,
     description: Range<usize>,
     /// An output schema of another type than object, which the session era doesn't allow.
     unportable_schema: Range<usize>,
@@ -91,14 +92,23 @@ pub(crate) struct Item {
 }
 
 impl Item {
-    fn new(kind: Kind, object: &Object<'_>) -> Option<Self> {
-        let size = object.iter().map(|(key, value)| key.len() + value.len() + 4).sum();
+    /// Adds every member but the key to `members`, each after a comma.
+    fn new(kind: Kind, key: Text, object: &Object<'_>, members: &mut String) -> Self {
+        let start = members.len();
+        let mut push = |key: &str, value: &str| {
+            let start = members.len();
+            members.push(',');
+            json::push_quoted(members, key);
+            members.push(':');
+            members.push_str(value);
+            start..members.len()
+        };
         let mut item = Self {
-            key: object.text(kind.key())?.into(),
+            key,
             resource_name: kind.is_named_by_uri().then(|| object.text("name").unwrap_or_default().into()),
-            members: String::with_capacity(size),
-            description: 0..0,
-            unportable_schema: 0..0,
+            members: start..start,
+            description: start..start,
+            unportable_schema: start..start,
             params: Ok(Vec::new()),
             needs_task: false,
         };
@@ -107,55 +117,32 @@ impl Item {
             match (kind, key) {
                 (Kind::Tools, "inputSchema") => {
                     has_schema = true;
-                    item.push(key, &object_schema(Some(value)));
+                    push(key, &object_schema(Some(value)));
                     item.params = mirror::params(value);
                 }
                 // Official clients reject the whole list for one null.
                 _ if value == "null" => {}
-                (_, "description") => item.description = item.push(key, value),
+                (_, "description") => item.description = push(key, value),
                 (Kind::Tools, "outputSchema") if !is_object_schema(value) => {
-                    item.unportable_schema = item.push(key, value)
+                    item.unportable_schema = push(key, value)
                 }
-                _ => _ = item.push(key, value),
+                _ => _ = push(key, value),
             }
         }
         if kind == Kind::Tools {
             if !has_schema {
-                item.push("inputSchema", &object_schema(object.get("input_schema")));
+                push("inputSchema", &object_schema(object.get("input_schema")));
             }
             let task_support = object.object("execution").and_then(|execution| execution.text("taskSupport"));
             item.needs_task = task_support.as_deref() == Some("required");
         }
-        Some(item)
-    }
-
-    fn push(&mut self, key: &str, value: &str) -> Range<usize> {
-        let start = self.members.len();
-        self.members.push(',');
-        json::push_quoted(&mut self.members, key);
-        self.members.push(':');
-        self.members.push_str(value);
-        start..self.members.len()
+        item.members.end = members.len();
+        item
     }
 
     /// What `only=` and `except=` are compared with.
     pub(crate) fn name(&self) -> &str {
-        self.resource_name.as_ref().unwrap_or(&self.key)
-    }
-
-    /// Writes the members that follow the key.
-    pub(crate) fn write_members(&self, json: &mut String, era: Era, with_description: bool) {
-        let mut left_out = [
-            if with_description { 0..0 } else { self.description.clone() },
-            if era == Era::Stateless { 0..0 } else { self.unportable_schema.clone() },
-        ];
-        left_out.sort_by_key(|span| span.end);
-        let mut written = 0;
-        for span in left_out {
-            json.push_str(&self.members[written..span.start]);
-            written = span.end;
-        }
-        json.push_str(&self.members[written..]);
+        self.resource_name.as_deref().unwrap_or(&self.key)
     }
 }
 
@@ -184,7 +171,9 @@ pub(crate) fn object_schema(schema: Option<&str>) -> Cow<'_, str> {
 #[derive(Debug, Default)]
 pub(crate) struct Contents {
     pub(crate) items: Vec<Item>,
-    by_key: HashMap<String, usize>,
+    by_key: HashMap<Text, usize>,
+    /// The JSON of all items' members.
+    members: String,
     /// False for a backend that has no such list.
     pub(crate) supported: bool,
     pub(crate) era: Era,
@@ -229,6 +218,7 @@ impl Contents {
 
     /// Takes a result's items, and returns its `nextCursor` as JSON.
     pub(crate) fn add_page(&mut self, kind: Kind, result: &str) -> Result<Option<String>, BadList> {
+        self.members.reserve(result.len());
         let terms = Parser::whole(result, |parser| self.read_page(kind, parser));
         let terms =
             terms.ok_or(if self.items.len() > MAX_ITEMS { BadList::TooLong } else { BadList::Unreadable })?;
@@ -261,20 +251,33 @@ impl Contents {
 
     fn read_item(&mut self, kind: Kind, parser: &mut Parser<'_>) -> Option<()> {
         unless_null(parser, |parser| {
-            if let Some(item) = Item::new(kind, &Object::read(parser)?) {
-                self.add(item);
-            }
+            self.add(kind, &Object::read(parser)?);
             (self.items.len() <= MAX_ITEMS).then_some(())
         })
     }
 
-    /// Passes over an item whose key is taken.
-    fn add(&mut self, item: Item) {
-        if let Entry::Vacant(entry) = self.by_key.entry(item.key.clone()) {
+    /// Passes over an item whose key is missing or taken.
+    fn add(&mut self, kind: Kind, object: &Object<'_>) {
+        let Some(key) = object.text(kind.key()).map(|key| Text::from(&*key)) else { return };
+        if let Entry::Vacant(entry) = self.by_key.entry(key.clone()) {
             entry.insert(self.items.len());
+            let item = Item::new(kind, key, object, &mut self.members);
             self.size += size_of::<Item>() + 2 * item.key.len() + item.members.len();
             self.items.push(item);
         }
+    }
+
+    /// Writes the members that follow an item's key.
+    pub(crate) fn write_members(&self, item: &Item, json: &mut String, era: Era, with_description: bool) {
+        let mut left_out =
+            [(&item.description, !with_description), (&item.unportable_schema, era == Era::Session)];
+        left_out.sort_by_key(|(span, _)| span.end);
+        let mut written = item.members.start;
+        for (span, _) in left_out.into_iter().filter(|(_, is_left_out)| *is_left_out) {
+            json.push_str(&self.members[written..span.start]);
+            written = span.end;
+        }
+        json.push_str(&self.members[written..item.members.end]);
     }
 }
 

@@ -58,7 +58,7 @@ pub(crate) struct Entry {
     pub(crate) source: usize,
     /// The name starts with the source's label.
     pub(crate) qualified: bool,
-    list: Rc<Contents>,
+    pub(super) list: Rc<Contents>,
     item: usize,
 }
 

@@ -20,7 +20,7 @@ pub(super) fn list(catalog: &Catalog, merged: &Merged) -> Vec<u8> {
         merged.entries.iter().filter(|entry| parts.kind != Kind::Tools || catalog.tool(&entry.name).is_none())
     {
         start_item(&mut json, parts.kind, &entry.name);
-        entry.item().write_members(&mut json, parts.era, true);
+        entry.list.write_members(entry.item(), &mut json, parts.era, true);
         json.push('}');
     }
     json.push(']');
@@ -38,10 +38,9 @@ pub(super) fn list(catalog: &Catalog, merged: &Merged) -> Vec<u8> {
 
 fn write_declared(json: &mut String, catalog: &Catalog, parts: &Parts) {
     for (tool, source) in catalog.tools.iter().filter(|(tool, _)| parts.grant(&tool.scopes)) {
-        let item = match parts
-            .list(*source)
-            .map(|list| list.item(&tool.original).filter(|item| list.can_offer(item)))
-        {
+        let item = match parts.list(*source).map(|list| {
+            list.item(&tool.original).filter(|item| list.can_offer(item)).map(|item| (list, item))
+        }) {
             Some(None) => continue,
             listed => listed.flatten(),
         };
@@ -51,7 +50,7 @@ fn write_declared(json: &mut String, catalog: &Catalog, parts: &Parts) {
             json::push_quoted(json, description);
         }
         match item {
-            Some(item) => item.write_members(json, parts.era, tool.description.is_none()),
+            Some((list, item)) => list.write_members(item, json, parts.era, tool.description.is_none()),
             None => json.extend([r#","inputSchema":"#, &object_schema(tool.input_schema.as_deref())]),
         }
         json.push('}');

@@ -177,7 +177,7 @@ mod tests {
 
     fn target<'a>(lookup: Lookup<'a>) -> Result<(usize, &'a str), Vec<&'a str>> {
         match lookup {
-            Lookup::Found(entry) => Ok((entry.source, &entry.item().key)),
+            Lookup::Found(entry) => Ok((entry.source, &*entry.item().key)),
             Lookup::Ambiguous(names) => Err(names),
             Lookup::Withheld | Lookup::Unknown => Err(Vec::new()),
         }

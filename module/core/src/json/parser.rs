@@ -202,10 +202,20 @@ fn any_string_end(bytes: &[u8], start: usize) -> Option<usize> {
     None
 }
 
+/// Some text is nothing but `\u` escapes.
+static IS_HEX: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0);
+    while byte < 256 {
+        table[byte] = (byte as u8).is_ascii_hexdigit();
+        byte += 1;
+    }
+    table
+};
+
 fn is_rare_escape(after_backslash: &[u8]) -> bool {
     match *after_backslash {
         [b'u', a, b, c, d, ..] => {
-            [a, b, c, d].iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit())
+            [a, b, c, d].iter().fold(true, |all, &digit| all & IS_HEX[usize::from(digit)])
         }
         [letter, ..] => matches!(letter, b'/' | b'b' | b'f' | b'r' | b't'),
         [] => false,

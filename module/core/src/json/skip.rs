@@ -38,15 +38,20 @@ impl Skip {
     }
 
     fn end_by_blocks(&mut self, bytes: &[u8]) -> Option<usize> {
-        for (index, chunk) in bytes.chunks(BLOCK).enumerate() {
-            if let Some(last) = self.last_in(&Block::new(chunk)) {
+        // A copy stays in registers.
+        let mut skip = *self;
+        let (blocks, rest) = bytes.as_chunks::<BLOCK>();
+        for (index, block) in blocks.iter().enumerate() {
+            if let Some(last) = skip.last_in(&Block::new(block)) {
                 return Some(index * BLOCK + last + 1);
             }
         }
-        None
+        *self = skip;
+        let last = if rest.is_empty() { None } else { self.last_in(&Block::new(rest)) };
+        Some(bytes.len() - rest.len() + last? + 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn last_in(&mut self, block: &Block) -> Option<usize> {
         let quotes = block.find(is(b'"')) & !block.escaped(&mut self.escaped);
         if self.depth == 0 || quotes == 0 && self.in_string {

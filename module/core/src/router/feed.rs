@@ -14,10 +14,8 @@ use crate::catalog::{Catalog, Scopes, Source};
 use crate::host::{Exchange, Failure, Host, HttpMethod, Millis};
 use crate::json::{self, Object};
 use crate::protocol::{Era, Error, id, meta};
-use crate::session::{
-    Channel, Conversation, Post, Received, RpcError, Sent, Subscription, Text, own_request,
-};
-use crate::wait;
+use crate::session::{Channel, Conversation, Post, Received, RpcError, Sent, Subscription, own_request};
+use crate::{Text, wait};
 
 /// Each flag of a `subscriptions/listen` filter, with the notification that it asks for.
 pub(super) const LIST_CHANGES: [(&str, &str); 3] = [

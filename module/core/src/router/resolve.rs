@@ -184,7 +184,7 @@ fn conclude<'a>(
         let name = if kind.is_named_by_uri() {
             unqualified.unwrap_or(name).into()
         } else {
-            entry.item().key.clone().into()
+            entry.item().key.to_string().into()
         };
         Target { source, name, qualified: unqualified.is_some(), version: None }
     };

@@ -5,7 +5,8 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use super::rejection::Rejection;
-use super::{Account, Link, LinkSlot, Text};
+use super::{Account, Link, LinkSlot};
+use crate::Text;
 use crate::config::Backend;
 use crate::headers::Headers;
 use crate::host::{Exchange, Failure, Host, HttpMethod, LogLevel, Outgoing, Reuse};

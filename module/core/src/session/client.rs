@@ -6,7 +6,8 @@ use hmac::Mac;
 use serde::{Deserialize, Serialize};
 
 use super::store::{OUR_KEY, Store};
-use super::{Account, LinkSlot, Text};
+use super::{Account, LinkSlot};
+use crate::Text;
 use crate::config::Backend;
 use crate::egress::hmac;
 use crate::headers::Headers;

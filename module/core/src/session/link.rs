@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::client::RENEWALS_PER_TIMEOUT;
 use super::store::{OUR_KEY, Store};
-use super::{Account, Session, Text};
+use super::{Account, Session};
+use crate::Text;
 use crate::config::Backend;
 use crate::host::{Host, Millis};
 use crate::lease::Lease;
