@@ -35,18 +35,15 @@ pub(crate) fn needs_escape(lane: u8x16) -> u8x16 {
 /// The first byte that passes `test`. For what is near: there, a call of `memchr` costs more than its search.
 #[inline(always)]
 pub(crate) fn position(bytes: &[u8], test: impl Test) -> Option<usize> {
-    let first = |lane: [u8; 16]| (test(lane.into()).move_mask() as u32 | 1 << 16).trailing_zeros() as usize;
-    let (lanes, rest) = bytes.as_chunks::<16>();
-    for (index, lane) in lanes.iter().enumerate() {
-        if let at @ ..16 = first(*lane) {
-            return Some(16 * index + at);
+    let first = |lane: u8x16| places(test(lane).move_mask() as u64).next();
+    let mut rest = bytes;
+    while let Some((lane, after)) = rest.split_first_chunk::<16>() {
+        if let Some(place) = first((*lane).into()) {
+            return Some(bytes.len() - rest.len() + place);
         }
+        rest = after;
     }
-    let (start, lane) = match bytes.last_chunk::<16>() {
-        Some(lane) => (bytes.len() - 16, *lane),
-        None => (0, padded(rest)),
-    };
-    Some(start + first(lane)).filter(|at| *at < bytes.len())
+    Some(bytes.len() - rest.len() + first(padded(rest))?).filter(|at| *at < bytes.len())
 }
 
 /// The first CR or LF.
@@ -57,9 +54,9 @@ pub(crate) fn line_break(bytes: &[u8]) -> Option<usize> {
     near.or_else(|| Some(NEAR + memchr::memchr2(b'\r', b'\n', bytes.get(NEAR..)?)?))
 }
 
-/// Up to 16 bytes, followed by zeros. Two overlapping reads do for every length, where a copy would be a call.
-#[inline]
-fn padded(bytes: &[u8]) -> [u8; 16] {
+/// Fewer than 16 bytes, followed by zeros. Two overlapping reads do for every length, where a copy would be a call.
+#[inline(never)]
+fn padded(bytes: &[u8]) -> u8x16 {
     #[inline]
     fn ends<const N: usize>(bytes: &[u8]) -> Option<u128> {
         let widen = |part: &[u8; N]| part.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
@@ -67,7 +64,7 @@ fn padded(bytes: &[u8]) -> [u8; 16] {
         Some(u128::from(first) | u128::from(last) << (8 * (bytes.len() - N)))
     }
     let word = ends::<8>(bytes).or_else(|| ends::<4>(bytes)).or_else(|| ends::<2>(bytes));
-    word.or_else(|| ends::<1>(bytes)).unwrap_or(0).to_le_bytes()
+    word.or_else(|| ends::<1>(bytes)).unwrap_or(0).to_le_bytes().into()
 }
 
 /// Up to [`BLOCK`] bytes.
@@ -87,11 +84,8 @@ impl Block {
 
     fn padded(bytes: &[u8]) -> [u8x16; 4] {
         let (whole, rest) = bytes.as_chunks::<16>();
-        let last = padded(rest);
-        let lane = |index: usize| {
-            whole.get(index).copied().unwrap_or(if index == whole.len() { last } else { [0; 16] })
-        };
-        std::array::from_fn(|index| lane(index).into())
+        let mut lanes = whole.iter().map(|lane| (*lane).into()).chain([padded(rest)]);
+        std::array::from_fn(|_| lanes.next().unwrap_or_default())
     }
 
     #[inline]
@@ -114,6 +108,7 @@ impl Block {
 }
 
 /// The place of each set bit, from the lowest.
+#[inline]
 pub(crate) fn places(mut mask: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let place = (mask != 0).then(|| mask.trailing_zeros() as usize);
