@@ -95,15 +95,22 @@ impl Pool {
         self.0
     }
 
-    /// Adds a block of `size` bytes, which the next allocations come from. nginx would add 4 KB at a time, and
-    /// search all of its blocks for each allocation.
-    pub(crate) fn reserve(self, size: usize) -> Option<()> {
+    /// Makes sure of one block with room for a subrequest. nginx would add 4 KB at a time, and search all of its
+    /// blocks for each allocation.
+    pub(crate) fn make_room(self) -> Option<()> {
+        const SUBREQUEST: usize = 8 * 1024;
+        // A call takes two, and about as much for its task.
+        const BLOCK: usize = 3 * SUBREQUEST;
         // SAFETY: the pool is live. This does what `ngx_palloc_block` does, so the pool frees the block as its own.
         unsafe {
-            let start = ptr::NonNull::new(ngx_alloc(size, (*self.0).log).cast::<u8>())?.as_ptr();
-            let (block, current) = (start.cast::<ngx_pool_t>(), (*self.0).current);
+            let current = (*self.0).current;
+            if (*current).d.end.addr() - (*current).d.last.addr() >= SUBREQUEST {
+                return Some(());
+            }
+            let start = ptr::NonNull::new(ngx_alloc(BLOCK, (*self.0).log).cast::<u8>())?.as_ptr();
+            let block = start.cast::<ngx_pool_t>();
             let last = start.add(size_of::<ngx_pool_data_t>());
-            (*block).d = ngx_pool_data_t { last, end: start.add(size), next: (*current).d.next, failed: 0 };
+            (*block).d = ngx_pool_data_t { last, end: start.add(BLOCK), next: (*current).d.next, failed: 0 };
             ((*current).d.next, (*self.0).current) = (block, block);
         }
         Some(())

@@ -12,9 +12,6 @@ use crate::task::Task;
 use crate::zone::Server;
 use crate::{body, upstream};
 
-/// What the task, an `auth_request` and one backend's subrequest take of the request's pool.
-const POOL_RESERVE: usize = 24 * 1024;
-
 pub(crate) type Handler = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
 
 pub(crate) fn register(reader: &mut Reader) -> Result<(), String> {
@@ -56,7 +53,7 @@ unsafe extern "C" fn body_is_read(raw: *mut ngx_http_request_t) {
 
 /// Parses and routes the request, and tells `auth_request` what it is about.
 fn admit(request: Request) -> Option<()> {
-    request.pool().reserve(POOL_RESERVE)?;
+    request.pool().make_room()?;
     let conf = request.location_conf();
     let router = conf.router.as_ref()?.built.get()?.clone();
     let body = body::whole(request)?;

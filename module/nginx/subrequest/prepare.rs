@@ -67,6 +67,7 @@ pub(super) fn repeated(
 /// The state starts as abandoned, so that a subrequest that can't be completed is never sent.
 fn create(client: &'static Client, outgoing: &Outgoing<'_>) -> Option<(&'static State, Request)> {
     let (parent, pool) = (client.request, client.request.pool());
+    pool.make_room()?;
     let locations = parent.main_conf().locations.borrow();
     let location = &locations[outgoing.location.handle];
     let state: &State = pool.keep(State {

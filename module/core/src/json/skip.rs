@@ -63,6 +63,11 @@ impl Skip {
         // Square and curly brackets differ in one bit.
         let brackets = |curly| block.find(|lane| is(curly)(lane | u8x16::splat(0x20))) & outside;
         let (opens, closes) = (brackets(b'{'), brackets(b'}'));
+        // Most blocks can't close the value, and counting spares a branch for each bracket.
+        if let Some(left @ 1..) = self.depth.checked_sub(closes.count_ones() as usize) {
+            self.depth = left + opens.count_ones() as usize;
+            return None;
+        }
         bits::places(opens | closes).find(|place| {
             self.depth = self.depth + 2 * (opens >> place & 1) as usize - 1;
             self.depth == 0
