@@ -290,3 +290,21 @@ impl Scopes<'_> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fake::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_scope_is_granted_only_as_a_whole_word(held in r"[ab \t\n\r\x0c\x0b\x00]{0,50}", scope in "[ab]{0,2}") {
+            let expected = held.split_ascii_whitespace().any(|word| word == scope);
+            prop_assert_eq!(Scopes(held.as_bytes()).grant(&[scope]), expected);
+        }
+    }
+}

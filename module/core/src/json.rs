@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use smallvec::SmallVec;
 
-pub(crate) use self::parser::Parser;
+pub use self::parser::Parser;
 use crate::bits;
 
 /// A member takes eight times the memory of its shortest text.

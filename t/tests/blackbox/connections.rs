@@ -1,6 +1,7 @@
 //! Connections that carry one request after another: to backends, and from clients.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use mcp_router_tests::{Backend, Egress, Location, Mock, Registry, Reply, Script, Site, eventually, line};
 use serde_json::json;
@@ -41,6 +42,26 @@ async fn an_idle_connection_is_closed_before_its_server_would() {
     gateway.session("alice").await.run("whoami").await.text();
 
     eventually("the router to close its connection", async || backend.open_connections() == 0).await;
+}
+
+#[tokio::test]
+async fn connections_that_fell_idle_at_different_times_are_all_closed() {
+    let backend = Mock::mcp(|request| {
+        let pause = Duration::from_millis(if request.json()["params"]["name"] == "count" { 150 } else { 50 });
+        let reply = request.text_result("done");
+        Reply::later(async move {
+            tokio::time::sleep(pause).await;
+            reply
+        })
+    });
+    let gateway = Site::over(&backend).http("mcp_keepalive_timeout 300ms;").start().await;
+    let alice = gateway.session("alice").await;
+
+    let answers = tokio::join!(alice.run("whoami"), alice.run("count"));
+
+    assert_eq!([answers.0.text(), answers.1.text()], ["done", "done"]);
+    assert!(backend.accepted_connections() > 1);
+    eventually("the router to close them", async || backend.open_connections() == 0).await;
 }
 
 #[tokio::test]

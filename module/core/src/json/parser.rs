@@ -11,7 +11,7 @@ use super::token;
 use crate::bits::{self, BLOCK, Block, is, is_control};
 
 /// After `None` from any method, the text is not JSON, or not of the type that was asked for.
-pub(crate) struct Parser<'a> {
+pub struct Parser<'a> {
     text: &'a str,
     at: usize,
     /// The objects and arrays that are open around the place.
@@ -21,7 +21,7 @@ pub(crate) struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     /// What `read` makes of a text that is one value.
-    pub(crate) fn whole<T>(text: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+    pub fn whole<T>(text: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let mut parser = Self { text, at: 0, depth: 0, deepest: 0 };
         read(&mut parser).filter(|_| parser.peek().is_none())
     }
@@ -38,7 +38,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Any value, as its text.
-    pub(crate) fn value(&mut self) -> Option<&'a str> {
+    pub fn value(&mut self) -> Option<&'a str> {
         let (first, bytes, start) = (self.peek()?, self.text.as_bytes(), self.at);
         self.at = match first {
             b'{' | b'[' => {

@@ -138,7 +138,8 @@ impl Backend {
         };
         let list = |response: &mut Response, kind: Kind| {
             let items = self.lists.get(index).map_or("[]", |lists| &lists[kind as usize]);
-            let stamp = if job.lists_change { format!(r#","_meta":{{"request":{id}}}"#) } else { String::new() };
+            let stamp =
+                if job.lists_change { format!(r#","_meta":{{"request":{id}}}"#) } else { String::new() };
             send(response.status(200), format_args!(r#""{}":{items}{lifetime}{stamp}"#, kind.key()));
         };
         match &*request.method {

@@ -3,7 +3,7 @@
 use std::io;
 
 use futures_util::stream;
-use mcp_router_tests::{Client, Gateway, Mapping, Registry, Site, in_time, line};
+use mcp_router_tests::{Client, Gateway, Mapping, Registry, Site, eventually, in_time, line};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -144,6 +144,32 @@ async fn one_connection_carries_continued_trickled_pipelined_and_old_requests() 
         wire.assert_answer(marker).await;
     }
     assert_eq!(backend.count("tools/call"), 5);
+}
+
+#[tokio::test]
+async fn a_body_that_is_joined_in_place_stays_whole_for_nginx_and_spares_the_next_request() {
+    let backend = echoing();
+    let site =
+        Site::over(&backend).http("client_body_buffer_size 1m; log_format body escape=none $request_body;");
+    let gateway = site.router("access_log body.log body;").start().await;
+    let mut wire = Wire::open(&gateway).await;
+
+    // Each starts in the buffer of its headers, and doesn't fit there.
+    let numbers: String = (0..20_000).map(|number| format!("{number} ")).collect();
+    let [sized, chunked] =
+        ["sized", "chunked"].map(|marker| call(&json!({"a": numbers, "z": marker})).to_string());
+    let requests = [
+        wire.head("1.1", &format!("Content-Length: {}", sized.len())) + &sized,
+        wire.head("1.1", "Transfer-Encoding: chunked")
+            + &format!("{:x}\r\n{chunked}\r\n0\r\n\r\n", chunked.len()),
+    ];
+    for request in requests {
+        wire.write(request + &wire.head("1.1", "Content-Length: 24") + r#"{"id":2,"method":"ping"}"#).await;
+        assert!(wire.read_until(r#""id":2,"result":{}}"#).await.contains(&numbers));
+    }
+
+    let is_logged = |body: &str| gateway.read("body.log").lines().any(|line| line == body);
+    eventually("both bodies in the log", async || is_logged(&sized) && is_logged(&chunked)).await;
 }
 
 #[tokio::test]
