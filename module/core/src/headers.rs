@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::bits::{is, position};
+use crate::bits::{is, is_control, position};
 
 /// Header lines as they go on the wire. No name or value that gets in can start another line.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,6 +127,7 @@ struct Lines<'a>(&'a [u8]);
 impl<'a> Iterator for Lines<'a> {
     type Item = Line<'a>;
 
+    #[inline(always)]
     fn next(&mut self) -> Option<Line<'a>> {
         let (whole, rest) = self.0.split_at(position(self.0, is(b'\n'))? + 1);
         let colon = position(self.0, is(b':'))?;
@@ -142,8 +143,7 @@ pub(crate) fn is_token(name: &[u8]) -> bool {
 }
 
 pub(crate) fn is_value(value: &[u8]) -> bool {
-    // No early exit, so that the compiler checks many bytes at once.
-    !value.iter().fold(false, |found, &byte| found | (byte.is_ascii_control() & (byte != b'\t')))
+    position(value, |lane| is_control(lane) & !is(b'\t')(lane) | is(0x7f)(lane)).is_none()
 }
 
 /// The headers in which a caller presents its credential to the gateway.
@@ -240,6 +240,9 @@ mod tests {
         assert!(headers.push("Empty", ""));
         for value in ["x\r\nB: y", "x\nB: y", "x\ry", "x\0"] {
             assert!(!headers.push("C", value));
+        }
+        for byte in 0..=u8::MAX {
+            assert_eq!(is_value(&[b'x', byte]), byte == b'\t' || !byte.is_ascii_control(), "{byte}");
         }
         let expected: [(&[u8], &[u8]); 2] = [(b"A", b"one: two\tthree"), (b"Empty", b"")];
         assert!(headers.iter().eq(expected));

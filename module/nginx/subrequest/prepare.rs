@@ -8,6 +8,7 @@ use mcp_router_core::headers::{self, Headers};
 use mcp_router_core::host::{HttpMethod, Outgoing};
 use nginx_sys::*;
 use ngx::http::{HttpModuleMainConf, NgxHttpCoreModule};
+use smallvec::SmallVec;
 
 use super::{State, finished};
 use crate::ffi::{self, OK, Pool};
@@ -127,10 +128,11 @@ fn header_entries(pool: Pool, offered: &Headers) -> Option<&'static mut [ngx_tab
     let (copy, lower) = pool.join(&[text, text])?.split_at_mut(text.len());
     lower.make_ascii_lowercase();
     let (copy, lower): (&'static [u8], &'static [u8]) = (copy, lower);
-    let count = offered.iter().count();
+    let lines: SmallVec<[_; 8]> = headers::lines(copy).collect();
+    let count = lines.len();
     // SAFETY: zeros are empty entries. One spare lets nginx push to a list that is empty.
     let entries = unsafe { std::slice::from_raw_parts_mut(pool.zeroed(count.max(1))?, count) };
-    for (entry, (name, value)) in entries.iter_mut().zip(headers::lines(copy)) {
+    for (entry, (name, value)) in entries.iter_mut().zip(lines) {
         let at = name.as_ptr().addr() - copy.as_ptr().addr();
         *entry = request::header(name, &lower[at..at + name.len()], ffi::to_ngx(value));
     }

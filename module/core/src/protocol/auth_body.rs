@@ -54,7 +54,7 @@ fn describe_client(request: &Request<'_>, params: &mut Writer<'_>) {
 
 /// Compact JSON has such characters only inside strings, where an escape means the same.
 fn printable_ascii(json: String) -> String {
-    if json.is_ascii() && !json.contains('\x7f') {
+    if json.bytes().fold(0, u8::max) < 0x7f {
         return json;
     }
     json.encode_utf16().fold(String::new(), |mut ascii, unit| {
