@@ -18,17 +18,20 @@ impl Editor for Unchanged {
     }
 }
 
-/// Each message's id, and its result without the closing brace.
-fn read(body: &[u8], chunk_size: usize, limit: usize) -> Vec<(Option<String>, Vec<u8>)> {
+/// Each message's id, method, params and error, and its result without the closing brace.
+fn read(body: &[u8], chunk_size: usize, limit: usize) -> Vec<([Option<String>; 4], Vec<u8>)> {
     let (mut messages, mut found, mut result) = (Messages::new(limit), Vec::new(), Vec::new());
     for chunk in body.chunks(chunk_size) {
         messages.feed(chunk.into());
         loop {
             match messages.step() {
                 Ok(Some(step)) => {
+                    let reader = &messages.reader;
+                    let members = [reader.id(), reader.method(), reader.params(), reader.error()]
+                        .map(|json| json.map(String::from));
                     messages.reader.drain_result(&mut Unchanged, |part| result.extend_from_slice(&part));
                     if step == Step::Message {
-                        found.push((messages.reader.id().map(String::from), std::mem::take(&mut result)));
+                        found.push((members, std::mem::take(&mut result)));
                     }
                 }
                 Ok(None) => break,

@@ -106,3 +106,22 @@ impl<E: Exchange> Incoming<E> {
         Ok(true)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_of_a_broken_event_shows_in_the_next() {
+        let whole = r#"{"id":1,"method":"m","params":{},"error":{"code":1},"result":{"isError":true,"a":1}}"#;
+        for (cut, junk) in (0..whole.len()).flat_map(|cut| [(cut, ""), (cut, " !")]) {
+            let mut messages = Messages::new(1000);
+            messages.feed(format!("data: {}{junk}\n\ndata: {{}}\n\n", &whole[..cut]).into());
+
+            assert_eq!(messages.step(), Ok(Some(Step::Message)), "{cut}");
+            let reader = &messages.reader;
+            assert_eq!([reader.id(), reader.method(), reader.params(), reader.error()], [None; 4], "{cut}");
+            assert_eq!((reader.result(), reader.result_has_members()), (None, false), "{cut}");
+        }
+    }
+}

@@ -215,11 +215,7 @@ impl Reader {
     pub fn reset(&mut self) -> bool {
         let unfinished = !matches!(self.expect, Expect::Message | Expect::Nothing);
         self.held.clear();
-        // Between messages, nothing else has been noted.
-        if self.expect != Expect::Message {
-            self.message = Progress::default();
-        }
-        (self.base, self.cursor, self.expect, self.message.start) = Default::default();
+        (self.base, self.cursor, self.expect, self.message) = Default::default();
         unfinished
     }
 

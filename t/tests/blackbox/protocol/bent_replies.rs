@@ -66,6 +66,8 @@ understood! {
     a_stream_starts_with_a_byte_order_mark: |_, answer| stream(format!("\u{feff}data: {answer}\n\n")).trickle();
     other_events_carry_no_json: |_, answer| stream(format!("event: ping\ndata: 12:00\n\ndata: {answer}\n\n"));
     a_heartbeat_is_an_unnamed_event: |_, answer| stream(format!("data: ping\n\ndata: {{}}\n\ndata: {answer}\n\n"));
+    a_broken_notification_comes_first: |_, answer| Reply::events().event(r#"{"method":"m","params":{},}"#).event(answer);
+    a_broken_answer_comes_first: |_, answer| Reply::events().event(r#"{"result":{"a":1} oops"#).event(answer);
     an_end_marker_follows: |_, answer| stream(format!("data: {answer}\n\ndata: [DONE]\n\n"));
     the_stream_stays_open: |_, answer| Reply::events().event(answer).hang();
     the_last_event_is_not_ended: |_, answer| stream(format!("data: {answer}"));
