@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use crate::ffi::{self, Pool};
 use crate::request::Request;
 
-/// Once nginx has read it.
-pub(crate) fn whole(request: Request) -> Option<&'static [u8]> {
+/// Once nginx has read it. With `may_move`, nobody else has seen its buffers, and they may be rewritten.
+pub(crate) fn whole(request: Request, may_move: bool) -> Option<&'static [u8]> {
     // SAFETY: the buffers and their file belong to the request, and nginx has finished with them.
     unsafe {
         let Some(body) = (*request.as_ptr()).request_body.as_mut() else { return Some(&[]) };
@@ -28,7 +28,9 @@ pub(crate) fn whole(request: Request) -> Option<&'static [u8]> {
         match &parts[..] {
             [] => Some(&[]),
             [part] => Some(ffi::borrow(part.start, length(part))),
-            [first, rest] => prepend(first, rest, body).or_else(|| copy(body.bufs, request.pool())),
+            [first, rest] if may_move => {
+                prepend(first, rest, body).or_else(|| copy(body.bufs, request.pool()))
+            }
             _ => copy(body.bufs, request.pool()),
         }
     }

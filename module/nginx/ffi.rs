@@ -96,12 +96,12 @@ impl Pool {
     }
 
     /// Makes sure of one block with room for a subrequest. nginx would add 4 KB at a time, and search all of its
-    /// blocks for each allocation.
+    /// blocks for each allocation. What is left in the earlier ones stays unused.
     pub(crate) fn make_room(self) -> Option<()> {
         const SUBREQUEST: usize = 8 * 1024;
         // A call takes two, and about as much for its task.
         const BLOCK: usize = 3 * SUBREQUEST;
-        // SAFETY: the pool is live. This does what `ngx_palloc_block` does, so the pool frees the block as its own.
+        // SAFETY: the pool is live. The block is made as `ngx_palloc_block` makes one, so the pool frees it as its own.
         unsafe {
             let current = (*self.0).current;
             if (*current).d.end.addr() - (*current).d.last.addr() >= SUBREQUEST {
@@ -135,7 +135,7 @@ impl Pool {
         }
     }
 
-    /// For a value that is dropped as usual.
+    /// For a value that is dropped as usual, which has to be before the pool is.
     pub(crate) fn place<T>(self) -> Option<PoolBox<MaybeUninit<T>>> {
         // SAFETY: the pool is live.
         PoolBox::try_new_uninit_in(unsafe { ngx::core::Pool::from_ngx_pool(self.0) }).ok()

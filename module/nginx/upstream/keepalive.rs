@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
@@ -36,10 +37,14 @@ pub(super) struct Group {
     idle: RefCell<VecDeque<Idle>>,
     /// One for all: a timer of each connection's own would be set and deleted for every request.
     expiry: Event,
+    timeout: Millis,
 }
 
+type Groups = HashMap<Box<[u8]>, Rc<Group>>;
+
 thread_local! {
-    static GROUPS: RefCell<HashMap<Box<[u8]>, Rc<Group>>> = RefCell::default();
+    /// Never dropped: at exit, the other timers around a group's may have been freed.
+    static GROUPS: ManuallyDrop<RefCell<Groups>> = ManuallyDrop::default();
 }
 
 impl Group {
@@ -48,8 +53,9 @@ impl Group {
     ///
     /// # Safety
     /// The subrequest's peer has been chosen. `origin` stands for its location.
-    pub(super) unsafe fn of(request: Request, origin: usize) -> Option<Rc<Self>> {
+    pub(super) unsafe fn of(request: Request, origin: usize, timeout: Millis) -> Option<Rc<Self>> {
         let mut key = SmallVec::<[u8; 128]>::from_slice(&origin.to_ne_bytes());
+        key.extend_from_slice(&timeout.to_ne_bytes());
         // SAFETY: by the contract.
         unsafe {
             let upstream = (*request.as_ptr()).upstream;
@@ -78,14 +84,16 @@ impl Group {
                 key.extend_from_slice(name.as_bytes());
             }
         }
-        Some(GROUPS.with_borrow_mut(|groups| {
+        Some(GROUPS.with(|groups| {
+            let mut groups = groups.borrow_mut();
             if let Some(group) = groups.get(&key[..]) {
                 return group.clone();
             }
             if groups.len() >= MAX_GROUPS {
                 groups.retain(|_, group| Rc::strong_count(group) > 1 || !group.idle.borrow().is_empty());
             }
-            let group = Rc::new(Self { idle: RefCell::default(), expiry: Event::new(Log::of_cycle()) });
+            let group =
+                Rc::new(Self { idle: RefCell::default(), expiry: Event::new(Log::of_cycle()), timeout });
             group.pinned().expiry.bind_to(group.pinned());
             groups.insert(key[..].into(), group.clone());
             group
@@ -105,7 +113,6 @@ impl Group {
         &self,
         reuse: Reuse<'_>,
         offered: Option<Connection>,
-        timeout: Millis,
         log: *mut ngx_log_t,
     ) -> Option<Connection> {
         // SAFETY: by the contract. The group's own connections stay open while they are in it.
@@ -131,7 +138,7 @@ impl Group {
             let chosen = index.and_then(|index| idle.remove(index)).map(|idle| idle.connection);
             drop(idle);
             if let Some(offered) = offered {
-                self.keep(offered, timeout);
+                self.keep(offered);
             }
             let connection = chosen?.as_ptr();
             ((*connection).data, (*connection).sent) = (ptr::null_mut(), 0);
@@ -141,11 +148,11 @@ impl Group {
         }
     }
 
-    /// Keeps a connection for `timeout`, or closes it.
+    /// Keeps a connection for a while, or closes it.
     ///
     /// # Safety
     /// Its last response has been read to the end, and nobody else has it.
-    pub(super) unsafe fn keep(&self, kept: Connection, timeout: Millis) {
+    pub(super) unsafe fn keep(&self, kept: Connection) {
         // SAFETY: by the contract. A group that has connections is never forgotten, so `data` stays good.
         unsafe {
             let connection = kept.as_ptr();
@@ -172,7 +179,7 @@ impl Group {
             (*connection).set_idle(1);
 
             let mut idle = self.idle.borrow_mut();
-            let expires = ffi::now() + timeout;
+            let expires = ffi::now() + self.timeout;
             idle.push_back(Idle { connection: kept, number: (*connection).number as _, expires });
             self.pinned().expiry.schedule(expires, true);
             if let Some(oldest) = (idle.len() > MAX_IDLE).then(|| idle.pop_front()).flatten() {

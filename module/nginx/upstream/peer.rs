@@ -157,12 +157,14 @@ unsafe extern "C" fn get(peer: *mut ngx_peer_connection_t, data: *mut c_void) ->
             status = OK;
         }
         peers.replica.set(request.pool().join(&[(*(*peer).name).as_bytes()]).unwrap_or_default());
-        let Some(group) = Group::of(request, peers.origin.get()).filter(|_| peers.keepalive > 0) else {
+        let Some(group) =
+            Group::of(request, peers.origin.get(), peers.keepalive).filter(|_| peers.keepalive > 0)
+        else {
             return status;
         };
         // With NGX_DONE, the upstream's own `keepalive` has offered a connection.
         let offered = ptr::NonNull::new((*peer).connection).filter(|_| status == DONE);
-        let chosen = group.take(peers.reuse, offered, peers.keepalive, (*peer).log);
+        let chosen = group.take(peers.reuse, offered, (*peer).log);
         peers.group.set(Some(group));
         (*peer).connection = chosen.map_or(ptr::null_mut(), ptr::NonNull::as_ptr);
         (*peer).set_cached(chosen.is_some().into());
@@ -197,7 +199,7 @@ unsafe extern "C" fn free(peer: *mut ngx_peer_connection_t, data: *mut c_void, o
                 (is_clean, peers.group.take(), ptr::NonNull::new((*peer).connection))
             {
                 (*peer).connection = ptr::null_mut();
-                group.keep(connection, peers.keepalive);
+                group.keep(connection);
             }
         };
         // Whichever comes first gets the connection: we, or an upstream's own `keepalive`.

@@ -232,6 +232,12 @@ impl Contents {
         }
     }
 
+    /// After the last page. Room was made for each whole page, and `size` counts only its items.
+    pub(crate) fn finish(mut self) -> Rc<Self> {
+        self.members.shrink_to_fit();
+        Rc::new(self)
+    }
+
     /// Takes a result's items, and returns its other terms.
     fn read_page<'a>(&mut self, kind: Kind, parser: &mut Parser<'a>) -> Option<Object<'a>> {
         let (mut terms, mut has_items) = (Object::default(), false);
@@ -311,6 +317,15 @@ mod tests {
         ] {
             assert_eq!(object_schema(Some(schema)), expected);
         }
+    }
+
+    #[test]
+    fn a_list_holds_no_more_than_its_size_says() {
+        let mut listing = Contents::default();
+        let page = format!(r#"{{"tools":[{{"name":"a"}}],"_meta":{{"pad":"{}"}}}}"#, "x".repeat(100_000));
+        listing.add_page(Kind::Tools, &page).unwrap();
+        let listing = listing.finish();
+        assert!(listing.members.capacity() <= listing.size);
     }
 
     #[test]

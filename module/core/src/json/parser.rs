@@ -1,7 +1,7 @@
 //! Checks a text against RFC 8259 as it passes over it, and gives out its values as they are written.
 //!
-//! It accepts what serde_json does, which also words the refusals. serde_json stops at every escape of a string,
-//! and alone takes several times as long for large arguments as nginx takes to pass them on.
+//! It accepts what serde_json takes as a `RawValue`, and leaves it to word the refusals. serde_json stops at every
+//! escape of a string, and alone takes several times as long for large arguments as nginx does to pass them on.
 
 use std::borrow::Cow;
 

@@ -110,7 +110,7 @@ impl Audience {
             .collect()
     }
 
-    fn has_only(&self, location: &str, uris: &[String]) -> bool {
+    fn has_exactly(&self, location: &str, uris: &[String]) -> bool {
         self.subscriptions
             .borrow()
             .iter()
@@ -236,7 +236,11 @@ async fn by_listen<H: Host>(
         Sent::Rejected(rejection) => return rejection.into_answer(location).map(|_| Next::Stop),
     };
     let resubscribed = poll_fn(|_| {
-        if audience.has_only(location, &uris) { Poll::Pending } else { Poll::Ready(Ok(Next::ReconnectNow)) }
+        if audience.has_exactly(location, &uris) {
+            Poll::Pending
+        } else {
+            Poll::Ready(Ok(Next::ReconnectNow))
+        }
     });
     let mut conversation = Conversation::new(channel, exchange, Some(&id));
     wait::race(pin!(pass_on(cx, &mut conversation, audience, Some(connecting))), pin!(resubscribed)).await

@@ -167,7 +167,7 @@ async fn read_pages<H: Host>(
         let result = match channel.ask(kind.method(), &params, &mut budget).await? {
             Ok(result) => result,
             Err(error) if may_be_past_the_end || cursor.is_none() && error.code == code::METHOD_NOT_FOUND => {
-                return Ok(Rc::new(contents));
+                return Ok(contents.finish());
             }
             Err(error) => {
                 return Err(channel.failed(format_args!(
@@ -190,7 +190,7 @@ async fn read_pages<H: Host>(
         if next.is_none() || went_round {
             contents.size = contents.size.max(result.len());
             contents.only_page = cursor.is_none().then(|| result.to_vec());
-            return Ok(Rc::new(contents));
+            return Ok(contents.finish());
         }
         cursor = next;
     }

@@ -99,8 +99,9 @@ impl<H: Host> Channel<'_, H> {
         let (exchange, rejection) = self.attempt(&probe, Reuse::Any).await?;
         let era = match self.outcome(&probe, exchange, rejection).await {
             Ok(Ok(result)) => {
-                let versions = Object::from_bytes(&result)
-                    .and_then(|result| result.value::<Vec<String>>("supportedVersions"));
+                let Ok(result) = self.text(&result) else { return Ok(None) };
+                let versions =
+                    Object::parse(result).and_then(|result| result.value::<Vec<String>>("supportedVersions"));
                 if versions.unwrap_or_default().iter().any(|name| name == Version::STATELESS.name()) {
                     Era::Stateless
                 } else {
