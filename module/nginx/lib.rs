@@ -12,7 +12,6 @@ mod ffi;
 mod mappings;
 mod phases;
 mod request;
-mod spare;
 mod subrequest;
 mod task;
 mod upstream;
@@ -101,7 +100,16 @@ unsafe extern "C" fn init_process(cycle: *mut ngx_cycle_t) -> ngx_int_t {
         }
         if let Some(main) = Module::main_conf(cycle).filter(|_| !is_helper) {
             mappings::watch(main);
+            if main.is_used() {
+                keep_freed_memory();
+            }
         }
         OK
     })
+}
+
+/// glibc gives free memory back to the system, and the next large message then takes a page fault for every 4 KB.
+/// It keeps twice the largest block that it has freed, unless the operator has set its limits (mallopt(3)).
+fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
 }

@@ -77,9 +77,10 @@ impl Block {
     /// The first bytes of `bytes`, which is not empty. Zeros stand for those that it lacks.
     #[inline(always)]
     pub(crate) fn new(bytes: &[u8]) -> Self {
-        let lanes =
-            bytes.first_chunk::<BLOCK>().map_or_else(|| Self::padded(bytes), |block| bytemuck::cast(*block));
-        Self { lanes, length: bytes.len().min(BLOCK) }
+        match bytes.first_chunk::<BLOCK>() {
+            Some(block) => Self { lanes: bytemuck::cast(*block), length: BLOCK },
+            None => Self { lanes: Self::padded(bytes), length: bytes.len() },
+        }
     }
 
     fn padded(bytes: &[u8]) -> [u8x16; 4] {

@@ -6,10 +6,10 @@ use nginx_sys::*;
 use super::State;
 use crate::ffi::{self, ERROR, OK, guard};
 use crate::request::Request;
-use crate::spare;
 
+const LARGE_INBOX: usize = 256 * 1024;
 /// With this much waiting for the future, the backend is no longer read.
-const FULL_INBOX: usize = spare::SIZE - 32 * 1024;
+const FULL_INBOX: usize = LARGE_INBOX - 32 * 1024;
 
 static mut NEXT_HEADER_FILTER: ngx_http_output_header_filter_pt = None;
 static mut NEXT_BODY_FILTER: ngx_http_output_body_filter_pt = None;
@@ -64,12 +64,8 @@ unsafe fn take(state: &State, chain: *mut ngx_chain_t) -> ngx_int_t {
     if !state.is_abandoned() && size > 0 {
         // `length` is what is still to come, where the backend has said so.
         let coming = size + state.upstream().map_or(0, |upstream| upstream.length.max(0) as usize);
-        if inbox.capacity() < FULL_INBOX && (state.has_paused.get() || inbox.len() + coming > spare::SIZE / 2)
-        {
-            let small = std::mem::replace(&mut *inbox, spare::take());
-            inbox.extend_from_slice(&small);
-        }
-        let room = if inbox.capacity() < FULL_INBOX { coming } else { size };
+        let expected = if state.has_paused.get() { LARGE_INBOX } else { coming.min(LARGE_INBOX) };
+        let room = expected.saturating_sub(inbox.len()).max(size);
         inbox.reserve(room);
     }
     for buffer in buffers() {

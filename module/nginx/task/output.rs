@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 
 use crate::ffi::{self, ERROR, OK};
 use crate::request::{self, Request};
-use crate::spare;
 
 #[derive(Default)]
 pub(super) struct Output {
@@ -81,9 +80,7 @@ impl Output {
         for (buffer, chunk) in &mut self.buffers {
             // SAFETY: the buffer is in the request's pool. A filter moves `pos` past what it no longer needs.
             let is_sent = unsafe { (**buffer).pos == (**buffer).last };
-            if let Some(Chunk::Owned(sent, _)) = chunk.take_if(|_| is_sent) {
-                spare::give_back(sent);
-            }
+            chunk.take_if(|_| is_sent);
         }
         self.has_failed || self.buffers.iter().all(|(_, chunk)| chunk.is_none())
     }

@@ -185,8 +185,8 @@ fn plain_string_end(bytes: &[u8], at: usize) -> Option<usize> {
 /// Takes no branch for the escapes that fill ordinary text.
 fn any_string_end(bytes: &[u8], start: usize) -> Option<usize> {
     let mut carry = false;
-    for (index, chunk) in bytes.get(start..)?.chunks(BLOCK).enumerate() {
-        let (block, at) = (Block::new(chunk), start + index * BLOCK);
+    for at in (start..bytes.len()).step_by(BLOCK) {
+        let block = Block::new(&bytes[at..]);
         let escaped = block.escaped(&mut carry);
         let stops = block.find(|lane| is(b'"')(lane) | is_control(lane)) & !escaped;
         let rare = escaped & !block.find(|lane| is(b'n')(lane) | is(b'"')(lane) | is(b'\\')(lane));
@@ -196,7 +196,7 @@ fn any_string_end(bytes: &[u8], start: usize) -> Option<usize> {
         let before_stop = !stops & stops.wrapping_sub(1);
         bits::places(rare & before_stop).all(|place| is_rare_escape(&bytes[at + place..])).then_some(())?;
         if let Some(place) = bits::places(stops).next() {
-            return (*chunk.get(place)? == b'"').then_some(at + place + 1);
+            return (*bytes.get(at + place)? == b'"').then_some(at + place + 1);
         }
     }
     None
