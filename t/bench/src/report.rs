@@ -13,7 +13,7 @@ use crate::rows::Row;
 type Columns<const N: usize> = [(&'static str, isize); N];
 
 const SPEED: Columns<10> = [
-    ("Row", -25),
+    ("Row", -28),
     ("Contender", -20),
     ("CPU µs", 8),
     ("x floor", 7),

@@ -75,6 +75,7 @@ fn sizes() -> Vec<Row> {
         rows.extend([
             row(format!("request-{name}-8k"), job(8 * KB)),
             row(format!("request-{name}-1m"), job(MB)),
+            row(format!("request-{name}-1m-memory"), Job { body_in_memory: true, ..job(MB) }),
         ]);
     }
     rows
