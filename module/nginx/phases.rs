@@ -1,7 +1,5 @@
 //! Where the module enters nginx's request phases.
 
-use std::ptr;
-
 use mcp_router_core::host::HttpMethod;
 use mcp_router_core::{Caller, Visit, metrics};
 use nginx_sys::*;
@@ -44,12 +42,7 @@ unsafe extern "C" fn read_body(raw: *mut ngx_http_request_t) -> ngx_int_t {
 unsafe extern "C" fn body_is_read(raw: *mut ngx_http_request_t) {
     // SAFETY: nginx passes a live request, which is waiting in the phase that `read_body` left.
     unsafe {
-        let request = Request::new(raw);
-        // Before a redirect, another location may have read the body, and its `mirror` may still be sending it.
-        let reader = (*raw).request_body.as_ref().and_then(|body| body.post_handler);
-        let is_ours =
-            reader.is_some_and(|reader| ptr::fn_addr_eq(reader, body_is_read as unsafe extern "C" fn(_)));
-        if guard(None, || admit(request, body::whole(request, is_ours)?)).is_none() {
+        if guard(None, || admit(Request::new(raw))).is_none() {
             return ngx_http_finalize_request(raw, INTERNAL_ERROR);
         }
         (*raw).set_preserve_body(1);
@@ -59,10 +52,11 @@ unsafe extern "C" fn body_is_read(raw: *mut ngx_http_request_t) {
 }
 
 /// Parses and routes the request, and tells `auth_request` what it is about.
-fn admit(request: Request, body: &'static [u8]) -> Option<()> {
+fn admit(request: Request) -> Option<()> {
     request.pool().make_room()?;
     let conf = request.location_conf();
     let router = conf.router.as_ref()?.built.get()?.clone();
+    let body = body::whole(request)?;
     let visit =
         Task::for_client(request, body, Visit::admit(router, request.method(), body, ffi::now()))?.visit()?;
     if let (Some(url), Some(variable)) =

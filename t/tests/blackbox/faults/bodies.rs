@@ -147,7 +147,7 @@ async fn one_connection_carries_continued_trickled_pipelined_and_old_requests() 
 }
 
 #[tokio::test]
-async fn a_body_that_is_joined_in_place_stays_whole_for_nginx_and_spares_the_next_request() {
+async fn a_body_that_spans_two_buffers_stays_whole_for_nginx_and_spares_the_next_request() {
     let backend = echoing();
     let site =
         Site::over(&backend).http("client_body_buffer_size 1m; log_format body escape=none $request_body;");
