@@ -381,12 +381,6 @@ impl Reader {
         self.message.result.clone().map(|span| self.slice(span))
     }
 
-    /// The same, with the buffer that it is in. The reader starts afresh.
-    pub(crate) fn take_result(&mut self) -> Option<Part<'static>> {
-        let Self { held, base, message, .. } = std::mem::replace(self, Self::new(self.limit));
-        message.result.map(|span| Part::Owned(held, span.start - base..span.end - base))
-    }
-
     /// A member of the result that has not been drained.
     pub(crate) fn field(&self, field: Field) -> Option<&str> {
         let (_, span) = self.message.fields.iter().find(|(found, _)| *found == field)?;

@@ -178,18 +178,18 @@ async fn read_pages<H: Host>(
             }
         };
         let is_unchanged = |latest: &&Rc<Contents>| {
-            latest.era == channel.link.era && latest.only_page.as_deref() == Some(&*result)
+            latest.era == channel.link.era && latest.only_page.as_ref() == Some(&result)
         };
         if let Some(latest) = latest.as_ref().filter(|_| cursor.is_none()).filter(is_unchanged) {
             return Ok(latest.clone());
         }
         let before = contents.items.len();
         contents.era = channel.link.era;
-        let next = contents.add_page(kind, channel.text(&result)?).map_err(|why| channel.failed(why))?;
+        let next = contents.add_page(kind, &result).map_err(|why| channel.failed(why))?;
         let went_round = contents.items.len() == before && (may_be_past_the_end || next == cursor);
         if next.is_none() || went_round {
             contents.size = contents.size.max(result.len());
-            contents.only_page = cursor.is_none().then(|| result.to_vec());
+            contents.only_page = cursor.is_none().then_some(result);
             return Ok(contents.finish());
         }
         cursor = next;

@@ -8,7 +8,7 @@ use crate::host::{Failure, Host, HttpMethod, Millis};
 use crate::json::{self, Object};
 use crate::protocol::error::code;
 use crate::protocol::incoming::Incoming;
-use crate::protocol::reader::{Part, Reader, Step, Unreadable};
+use crate::protocol::reader::{Reader, Step, Unreadable};
 use crate::protocol::{self, Era, Error, IMPLEMENTATION, Version, id, meta};
 use crate::wait;
 
@@ -177,10 +177,7 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
     }
 
     /// The whole answer to a request of the router's own, within `budget` bytes, which it uses up.
-    pub(super) async fn answer(
-        mut self,
-        budget: &mut usize,
-    ) -> Result<Result<Part<'static>, RpcError>, Error> {
+    pub(super) async fn answer(mut self, budget: &mut usize) -> Result<Result<String, RpcError>, Error> {
         loop {
             match self.ready()? {
                 Some(Received::Answer) => break,
@@ -195,7 +192,10 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
         *budget = budget.saturating_sub(self.incoming.received);
         let answer = match self.error()? {
             Some(error) => Err(error),
-            None => Ok(self.incoming.messages.reader.take_result().unwrap_or(Part::Borrowed(b"{}"))),
+            None => {
+                let result = simdutf8::basic::from_utf8(self.reader().result().unwrap_or(b"{}"));
+                Ok(result.map_err(|_| self.channel.failed("sent an answer that is not UTF-8"))?.into())
+            }
         };
         wait::end(self.channel.account().host, &mut self.incoming.exchange).await;
         Ok(answer)
@@ -203,18 +203,13 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
 }
 
 impl<H: Host> Channel<'_, H> {
-    /// A result as text.
-    pub(crate) fn text<'r>(&self, result: &'r [u8]) -> Result<&'r str, Error> {
-        simdutf8::basic::from_utf8(result).map_err(|_| self.failed("sent an answer that is not UTF-8"))
-    }
-
     /// Makes a request of the router's own. `params` is a JSON object. The caller sets the deadline.
     pub(crate) async fn ask(
         &mut self,
         method: &str,
         params: &str,
         budget: &mut usize,
-    ) -> Result<Result<Part<'static>, RpcError>, Error> {
+    ) -> Result<Result<String, RpcError>, Error> {
         let id = id::fresh(self.account().host);
         match self.request(|link| own_request(link, &id, method, params)).await? {
             Sent::Accepted(exchange) => Conversation::new(self, exchange, Some(&id)).answer(budget).await,

@@ -9,7 +9,6 @@ use super::{Channel, Conversation, Link, Post, RpcError, Sent, own_request};
 use crate::host::{Exchange, Host, Millis, Reuse};
 use crate::json::{self, Object};
 use crate::protocol::error::code;
-use crate::protocol::reader::Part;
 use crate::protocol::{self, Era, Error, IMPLEMENTATION, Version, id};
 use crate::table::{Class, Key, Terms};
 use crate::{metrics, wait};
@@ -99,9 +98,8 @@ impl<H: Host> Channel<'_, H> {
         let (exchange, rejection) = self.attempt(&probe, Reuse::Any).await?;
         let era = match self.outcome(&probe, exchange, rejection).await {
             Ok(Ok(result)) => {
-                let Ok(result) = self.text(&result) else { return Ok(None) };
-                let versions =
-                    Object::parse(result).and_then(|result| result.value::<Vec<String>>("supportedVersions"));
+                let versions = Object::parse(&result)
+                    .and_then(|result| result.value::<Vec<String>>("supportedVersions"));
                 if versions.unwrap_or_default().iter().any(|name| name == Version::STATELESS.name()) {
                     Era::Stateless
                 } else {
@@ -147,7 +145,7 @@ impl<H: Host> Channel<'_, H> {
             Ok(result) => result,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        let result = Object::parse(self.text(&result)?).unwrap_or_default();
+        let result = Object::parse(&result).unwrap_or_default();
         let agreed = result.text("protocolVersion").filter(|agreed| agreed.len() <= 32);
         self.link.version = Some(agreed.as_deref().unwrap_or(version.name()).into());
         let declared = result.object("capabilities").unwrap_or_default();
@@ -183,7 +181,7 @@ impl<H: Host> Channel<'_, H> {
         post: &Post<'_>,
         exchange: H::Exchange,
         rejection: Option<Box<Rejection>>,
-    ) -> Result<Result<Part<'static>, Refusal>, Error> {
+    ) -> Result<Result<String, Refusal>, Error> {
         if let Some(rejection) = rejection {
             return Ok(Err(Refusal::Http(rejection)));
         }
@@ -194,7 +192,7 @@ impl<H: Host> Channel<'_, H> {
         &mut self,
         post: &Post<'_>,
         exchange: H::Exchange,
-    ) -> Result<Result<Part<'static>, RpcError>, Error> {
+    ) -> Result<Result<String, RpcError>, Error> {
         let mut budget = self.account().settings().max_message_size;
         Conversation::new(self, exchange, post.id.as_deref()).answer(&mut budget).await
     }
