@@ -57,7 +57,7 @@ pub(crate) unsafe fn header_entries<'a>(
 ) -> impl Iterator<Item = &'a ngx_table_elt_t> {
     // SAFETY: by the contract, for the list and each of its parts.
     let (mut next, mut entries) = (Some(unsafe { &(*list).part }), [].iter());
-    // With `flat_map`, a search takes twice as long.
+    // `flat_map` would add a call to every search for a header.
     std::iter::from_fn(move || {
         loop {
             if let Some(entry) = entries.find(|entry: &&ngx_table_elt_t| entry.hash != 0) {

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::Catalog;
 use super::listing::{Kind, object_schema};
 use super::merged::{Merged, Parts};
+use crate::bits::line_break;
 use crate::json::{self, Writer};
 use crate::protocol::{Era, IMPLEMENTATION, meta};
 
@@ -29,7 +30,7 @@ pub(super) fn list(catalog: &Catalog, merged: &Merged) -> Vec<u8> {
 
     // A line break can only be white space here, and without any the list fits in one event.
     let (mut bytes, mut from) = (json.into_bytes(), 0);
-    while let Some(at) = memchr::memchr2(b'\r', b'\n', &bytes[from..]) {
+    while let Some(at) = line_break(&bytes[from..]) {
         from += at;
         bytes[from] = b' ';
     }

@@ -102,22 +102,16 @@ impl Audience {
     }
 
     fn uris_at(&self, location: &str) -> Vec<String> {
-        self.subscriptions
-            .borrow()
-            .iter()
-            .filter(|one| one.backend == location)
-            .map(|one| one.backend_uri.clone())
-            .collect()
+        backend_uris(&self.subscriptions.borrow(), location).cloned().collect()
     }
 
     fn has_exactly(&self, location: &str, uris: &[String]) -> bool {
-        self.subscriptions
-            .borrow()
-            .iter()
-            .filter(|one| one.backend == location)
-            .map(|one| &one.backend_uri)
-            .eq(uris)
+        backend_uris(&self.subscriptions.borrow(), location).eq(uris)
     }
+}
+
+fn backend_uris<'a>(subscriptions: &'a [Subscription], location: &str) -> impl Iterator<Item = &'a String> {
+    subscriptions.iter().filter(move |one| one.backend == location).map(|one| &one.backend_uri)
 }
 
 /// Counts a feed as connecting, for as long as it lives.

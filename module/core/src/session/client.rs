@@ -60,6 +60,7 @@ pub(crate) struct Session {
 }
 
 pub(super) fn is_session_id(id: &str) -> bool {
+    // No early exit, so that the compiler checks many digits at once.
     id.len() <= 128
         && id
             .strip_prefix("vs-")
