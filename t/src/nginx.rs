@@ -3,6 +3,7 @@
 mod config;
 mod log;
 mod process;
+mod steering;
 mod usage;
 
 use std::net::SocketAddr;

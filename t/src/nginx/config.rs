@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use super::repository;
+use super::steering::PROBE;
 
 /// Directives for each level of an nginx.conf with one server. The rig adds what any nginx needs to run.
 ///
@@ -117,6 +118,7 @@ impl Config {
                 server {{
                     listen {address} {reuseport} {listen};
                     add_header X-Worker $pid always;
+                    location = {PROBE} {{ return 204; }}
                     {server}
                 }}
             }}"

@@ -152,15 +152,16 @@ async fn ten_first_calls_at_once_across_workers_open_one_backend_session() {
     let gateway = Site::over(&backend).workers(4).start().await;
     let alice = gateway.session("alice").await;
     gateway.registry.validate.take_requests();
+    let clients = gateway.at_each_worker(&alice).await;
+    let calls = clients.iter().cycle().take(10).map(|alice| alice.run("echo"));
 
-    let (responses, ()) = tokio::join!(join_all((0..10).map(|_| alice.run("echo"))), async {
+    let (responses, ()) = tokio::join!(join_all(calls), async {
         gateway.registry.validate.wait_for("", 10).await;
         backend.wait_for("initialize", 1).await;
         handshake.open();
     });
 
     assert!(responses.iter().all(|response| response.text() == "the-only-one"));
-    assert!(responses.iter().any(|response| response.worker() != responses[0].worker()));
     assert_eq!((backend.count("initialize"), backend.count("notifications/initialized")), (1, 1));
 }
 

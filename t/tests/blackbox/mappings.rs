@@ -1,6 +1,5 @@
 //! Mapping files: edited in place under a running nginx, sometimes badly.
 
-use std::collections::HashSet;
 use std::mem;
 use std::time::Duration;
 
@@ -15,14 +14,9 @@ async fn let_an_edit_apply() {
 }
 
 async fn assert_every_worker_lists(gateway: &Gateway, client: &Client, tools: &[&str]) {
-    let mut workers = HashSet::new();
-    eventually("an answer from every worker", async || {
-        let response = client.list_tools().await;
-        assert_eq!(response.listed("tools", "name"), tools);
-        workers.insert(response.worker());
-        workers.len() == gateway.workers().len()
-    })
-    .await;
+    for client in gateway.at_each_worker(client).await {
+        assert_eq!(client.tool_names().await, tools);
+    }
 }
 
 #[tokio::test]

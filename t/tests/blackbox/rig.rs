@@ -43,6 +43,16 @@ async fn a_stopped_peer_refuses_connections_until_it_resumes() {
 }
 
 #[tokio::test]
+async fn a_steered_client_reaches_its_own_worker_alone() {
+    let nginx = Nginx::start(Config::new().workers(3).server("return 204;")).await;
+    let clients = nginx.at_each_worker(&nginx.client_at("/")).await;
+
+    for (client, worker) in clients.iter().zip(nginx.workers()).cycle().take(30) {
+        assert_eq!(client.get().await.worker(), worker);
+    }
+}
+
+#[tokio::test]
 async fn nginx_serves_from_new_workers_after_a_reload_a_kill_and_a_restart() {
     let nginx = Nginx::start(Config::new().workers(2).server("return 204;")).await;
     let assert_replaced = async |old: &[u32]| {

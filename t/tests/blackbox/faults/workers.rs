@@ -135,14 +135,9 @@ async fn a_worker_killed_while_it_holds_the_zones_lock_hangs_nobody() {
     });
     join(load, kills).await;
 
-    let mut unheard = nginx.workers();
-    eventually("an answer from every worker", async || {
-        let response = client.run("echo").await;
-        assert_eq!(response.text(), "{}");
-        unheard.retain(|worker| *worker != response.worker());
-        unheard.is_empty()
-    })
-    .await;
+    for client in nginx.at_each_worker(&client).await {
+        assert_eq!(client.run("echo").await.text(), "{}");
+    }
 }
 
 #[tokio::test]

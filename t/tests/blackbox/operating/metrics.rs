@@ -1,7 +1,5 @@
 //! `mcp_metrics`. `outcomes` has the requests of each outcome.
 
-use std::collections::HashSet;
-
 use http::Method;
 use mcp_router_tests::{Backend, Mapping, Mock, Nginx, Reply, Site, eventually, line};
 use serde_json::json;
@@ -44,13 +42,10 @@ async fn requests_are_summed_over_workers_and_kept_over_a_reload() {
     let (alice, mut calls) = (client(&nginx, "alice").stateless(), 0);
 
     for _ in 0..2 {
-        let mut workers = HashSet::new();
-        eventually("a call in each worker", async || {
-            workers.insert(alice.run("whoami").await.worker());
+        for alice in nginx.at_each_worker(&alice).await {
+            alice.run("whoami").await.text();
             calls += 1;
-            workers.len() == 2
-        })
-        .await;
+        }
         nginx.reload().await;
     }
 

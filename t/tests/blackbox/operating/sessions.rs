@@ -10,11 +10,11 @@ async fn a_session_and_its_backend_state_outlive_reloads_in_every_worker() {
     let nginx = Nginx::start(over(&backend, "").workers(2)).await;
     let alice = session(&nginx, "alice").await;
 
-    for count in 1..=18 {
-        assert_eq!(alice.run("count").await.text(), format!("a:{count}"));
-        if count % 6 == 0 {
-            nginx.reload().await;
+    for round in 0..3 {
+        for (count, alice) in (2 * round + 1..).zip(nginx.at_both_workers(&alice).await) {
+            assert_eq!(alice.run("count").await.text(), format!("a:{count}"));
         }
+        nginx.reload().await;
     }
 
     assert_eq!(backend.count("initialize"), 1);

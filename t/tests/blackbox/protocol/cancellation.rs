@@ -1,6 +1,6 @@
 //! A session client cancels with a notification, a stateless one by leaving. Each backend hears it its own way.
 
-use mcp_router_tests::{Client, Gate, Response, eventually};
+use mcp_router_tests::{Client, Gate, eventually};
 use serde_json::{Value, json};
 
 use super::Era::{self, Session, Stateless};
@@ -17,11 +17,10 @@ in_each_era!(
     a_cancellation_before_the_backend_has_answered_cancels,
 );
 
-async fn cancel(client: &Client, id: Value) -> Response {
+async fn cancel(client: &Client, id: Value) {
     let response =
         client.notify("notifications/cancelled", json!({"requestId": id, "reason": "bored"})).await;
     assert_eq!(response.status, 202, "{response:?}");
-    response
 }
 
 fn is_cancelled(peer: &Peer, era: Era, call: &Live) -> bool {
@@ -76,15 +75,12 @@ async fn a_finished_call_is_not_cancelled(client: Era, backend: Era) {
 async fn a_cancellation_may_arrive_at_another_worker(backend: Era) {
     let peer = Peer::new("a", backend);
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
+    let [here, there] = router.at_both_workers(&router.client(Session).await).await;
+    let (_stream, call) = peer.start_call(&here).await;
 
-    eventually("a cancellation at another worker than its call", async || {
-        let caller = router.client(Session).await;
-        let (stream, call) = peer.start_call(&caller).await;
-        let worker = cancel(&caller, json!(7)).await.worker();
-        wait_until_cancelled(&peer, backend, &call).await;
-        worker != stream.worker()
-    })
-    .await;
+    cancel(&there, json!(7)).await;
+
+    wait_until_cancelled(&peer, backend, &call).await;
 }
 
 #[tokio::test]

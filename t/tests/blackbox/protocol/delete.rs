@@ -16,13 +16,8 @@ async fn it_ends_the_session_at_every_worker_and_every_session_backend() {
 
     assert!([200, 204].contains(&caller.delete().await.status));
 
-    for worker in router.workers() {
-        eventually("a refusal from each worker", async || {
-            let response = caller.run("a_whoami").await;
-            response.assert_refused(404);
-            response.worker() == worker
-        })
-        .await;
+    for caller in router.at_each_worker(&caller).await {
+        caller.run("a_whoami").await.assert_refused(404);
     }
     assert_eq!(caller.delete().await.status, 404);
     for peer in &peers[..2] {

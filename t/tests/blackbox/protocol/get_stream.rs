@@ -44,13 +44,8 @@ async fn a_changed_list_is_fetched_anew_by_every_worker(backend: Era) {
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
     let caller = router.client(Session).await;
     let assert_listed_everywhere = async |names: &[&str]| {
-        for worker in router.workers() {
-            eventually("a list from each worker", async || {
-                let response = caller.list_tools().await;
-                assert_eq!(response.listed("tools", "name"), names);
-                response.worker() == worker
-            })
-            .await;
+        for caller in router.at_each_worker(&caller).await {
+            assert_eq!(caller.tool_names().await, names);
         }
     };
     assert_listed_everywhere(&["a_whoami", "a_live"]).await;
@@ -83,23 +78,19 @@ async fn a_subscription_made_before_the_stream_brings_updates(backend: Era) {
 async fn a_subscription_made_at_any_worker_joins_the_open_stream(backend: Era) {
     let peer = Peer::new("a", backend);
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
-    let caller = router.client(Session).await;
-    let mut stream = caller.get().await;
+    let callers = router.at_both_workers(&router.client(Session).await).await;
+    let mut stream = callers[0].get().await;
     peer.wait_for_listeners(1).await;
 
-    let mut page = 100;
-    eventually("a subscription at another worker than the stream", async || {
-        page += 1;
+    for (page, caller) in (100..).zip(&callers) {
         let uri = format!("note://a/pages/{page}");
-        let response = caller.request("resources/subscribe", json!({"uri": uri})).await;
-        response.result();
+        caller.request("resources/subscribe", json!({"uri": uri})).await.result();
         peer.wait_for_subscription(&uri).await;
         peer.wait_for_listeners(1).await;
         peer.announce(UPDATED, json!({"uri": uri}));
+
         assert_eq!(stream.next_message().await["params"]["uri"], uri);
-        response.worker() != stream.worker()
-    })
-    .await;
+    }
 }
 
 async fn updates_stop_after_unsubscribing(backend: Era) {

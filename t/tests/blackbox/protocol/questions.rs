@@ -1,6 +1,6 @@
 //! A session backend asks in the middle of a call, and the answer comes as a request of its own.
 
-use mcp_router_tests::{Client, Gate, Reply, Response, eventually};
+use mcp_router_tests::{Client, Gate, Reply, Response};
 use serde_json::{Value, json};
 
 use super::Era::{Session, Stateless};
@@ -106,18 +106,13 @@ async fn the_answer_may_arrive_at_another_worker() {
     let peer = Peer::new("a", Session);
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
     let caller = router.client_with(Session, capabilities()).await;
-    let (mut stream, call) = peer.start_call(&caller).await;
+    let [here, there] = router.at_both_workers(&caller).await;
+    let (mut stream, call) = peer.start_call(&here).await;
 
-    let mut id = 0;
-    eventually("an answer at another worker than its question", async || {
-        id += 1;
-        peer.take_requests();
-        call.ask(&json!(id), "roots/list", json!({}));
-        let worker = reply(&caller, &stream.next_message().await, json!({"roots": []})).await.worker();
-        assert_eq!(peer.wait_for_answer().await.json()["id"], id);
-        worker != stream.worker()
-    })
-    .await;
+    call.ask(&json!(1), "roots/list", json!({}));
+    reply(&there, &stream.next_message().await, json!({"roots": []})).await;
+
+    assert_eq!(peer.wait_for_answer().await.json()["id"], 1);
 }
 
 #[tokio::test]
