@@ -11,6 +11,7 @@ use std::rc::Rc;
 use mcp_router_core::catalog::{Catalog, Import};
 use mcp_router_core::config::{Backend, Backends, Location, Settings};
 use mcp_router_core::fake::{Script, Seen, World};
+use mcp_router_core::host::HttpMethod;
 use mcp_router_core::{Router, headers};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -63,7 +64,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let (router, message) = (router(), serde_json::from_slice::<Value>(&body).unwrap_or_default());
         let initialize =
             format!(r#"{{"id":0,"method":"initialize","params":{{"protocolVersion":"{version}"}}}}"#);
-        let session = client.post(&router, "user", &[], initialize.as_bytes()).await.headers[0].1.clone();
+        let session =
+            client.serve(&router, HttpMethod::Post, "user", &[], initialize.as_bytes()).await.headers[0]
+                .1
+                .clone();
         let (params, text) =
             (&message["params"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
         let headers = [
@@ -73,7 +77,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             ("mcp-name", &text(params.get("name").unwrap_or(&params["uri"]))),
             ("mcp-param-p", &header),
         ];
-        let response = client.post(&router, "user", &headers, &body).await;
+        let response = client.serve(&router, HttpMethod::Post, "user", &headers, &body).await;
         assert!(response.is_whole != response.is_aborted);
     });
     world.run();

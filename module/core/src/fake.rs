@@ -34,12 +34,13 @@ pub struct Script {
     /// With names in lower case.
     pub headers: Vec<(&'static str, Vec<u8>)>,
     pub body: VecDeque<u8>,
-    pub end: Result<(), Failure>,
+    /// Pending for a stream that stays open.
+    pub end: Poll<Result<(), Failure>>,
 }
 
 impl Script {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status: Ok(status), headers: Vec::new(), body: body.into().into(), end: Ok(()) }
+        Self { status: Ok(status), headers: Vec::new(), body: body.into().into(), end: Poll::Ready(Ok(())) }
     }
 
     pub fn with_header(mut self, name: &'static str, value: impl Into<Vec<u8>>) -> Self {
@@ -63,7 +64,7 @@ type Peers = Box<dyn Fn(&World, &Seen) -> Script>;
 
 /// One node, and all its peers.
 pub struct World {
-    now: Cell<Millis>,
+    pub now: Cell<Millis>,
     chance: Cell<u64>,
     tables: [RefCell<Vec<u64>>; 2],
     peers: Peers,
@@ -105,17 +106,18 @@ impl World {
         Some(jobs.swap_remove(index))
     }
 
-    /// A client's POST. Its header names are in lower case.
-    pub async fn post(
+    /// A client's request. Its header names are in lower case.
+    pub async fn serve(
         self: &Rc<Self>,
         router: &Rc<Router>,
+        method: HttpMethod,
         user: &str,
         headers: &[(&str, &str)],
         body: &[u8],
     ) -> Response {
         let headers = headers.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let host = Fake { world: self.clone(), headers, response: RefCell::default() };
-        let visit = Visit::admit(router.clone(), HttpMethod::Post, body, self.now.get());
+        let visit = Visit::admit(router.clone(), method, body, self.now.get());
         let user = user.as_bytes();
         visit.serve(&host, Caller { user, username: user, internal_token: user, ..Caller::default() }).await;
         visit.conclude(&host);
@@ -257,7 +259,7 @@ impl Exchange for Playback {
         let left = self.script.body.len();
         match self.world.roll(left.max(1) + 1) {
             0 => Poll::Pending,
-            _ if left == 0 => Poll::Ready(self.script.end.map(|()| None)),
+            _ if left == 0 => self.script.end.map_ok(|()| None),
             size => Poll::Ready(Ok(Some(self.script.body.drain(..size).collect()))),
         }
     }

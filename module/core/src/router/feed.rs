@@ -93,6 +93,10 @@ impl Audience {
         }
     }
 
+    pub(super) fn has_just_changed(&self) -> bool {
+        self.unseen_change.get()
+    }
+
     pub(super) fn is_settled(&self) -> bool {
         self.unsettled.get() == 0 && !self.unseen_change.get()
     }

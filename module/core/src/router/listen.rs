@@ -22,7 +22,10 @@ use crate::session::{Session, Subscription};
 use crate::table::{Class, Key};
 use crate::wait;
 
+/// How often an idle stream looks at its session.
 const TICK: Millis = 1000;
+/// Subscriptions come in bursts, so a stream looks this soon after it began or changed, and slows down from there.
+const SHORTEST_TICK: Millis = 25;
 /// How long a stream's records outlive a worker that died with it.
 const LEASE: Millis = 5 * TICK;
 const MAX_SUBSCRIPTIONS: usize = 256;
@@ -51,6 +54,23 @@ fn digest<H: Host>(cx: &Context<'_, H>, subscriptions: &[Subscription]) -> [u8; 
     )
 }
 
+/// Another request may have changed them. None if the session has ended.
+async fn current_subscriptions<H: Host>(cx: &Context<'_, H>, session: &Session) -> Option<Vec<Subscription>> {
+    let current = Session::resume(cx.account, session.id.as_bytes(), || access::session_headers(cx)).await;
+    Some(current.ok()?.record.profile.subscriptions)
+}
+
+/// Waits until the session's stream, if it has one, serves all its subscriptions.
+async fn until_served<H: Host>(cx: &Context<'_, H>, session: &Session) {
+    let key = presence_key(cx, session);
+    while let Some(wanted) = current_subscriptions(cx, session).await
+        && let Some((_, served)) = cx.host.table(|table| table.get::<Presence>(key, None))
+        && served != digest(cx, &wanted)
+    {
+        wait::sleep(cx.host, SHORTEST_TICK).await;
+    }
+}
+
 pub(super) async fn get<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error> {
     cx.resume_session().await?;
     let (cx, session, catalog) = (&*cx, cx.session()?, cx.catalog()?);
@@ -63,12 +83,8 @@ pub(super) async fn get<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error> {
 
     let still_wanted = async || {
         // Ends the stream of a session that was deleted, and keeps alive one that only listens.
-        let Ok(current) =
-            Session::resume(cx.account, session.id.as_bytes(), || access::session_headers(cx)).await
-        else {
-            return false;
-        };
-        audience.subscribe(cx.host, current.record.profile.subscriptions);
+        let Some(subscriptions) = current_subscriptions(cx, session).await else { return false };
+        audience.subscribe(cx.host, subscriptions);
         let served =
             if audience.is_settled() { digest(cx, &audience.subscriptions.borrow()) } else { [0; 16] };
         cx.host.table(|table| {
@@ -158,6 +174,7 @@ async fn run<H: Host>(
                 cx.reply.send();
                 audience.open(cx.host);
             }
+            let mut tick = SHORTEST_TICK;
             loop {
                 seat.renew();
                 let is_over = cx.host.exiting()
@@ -173,7 +190,8 @@ async fn run<H: Host>(
                     return Some(current).filter(|current| cx.scopes().grant(&current.scopes));
                 }
                 cx.reply.keep_alive();
-                wait::sleep(cx.host, TICK).await;
+                tick = if audience.has_just_changed() { SHORTEST_TICK } else { TICK.min(2 * tick) };
+                wait::sleep(cx.host, tick).await;
             }
         };
         let Some(changed) = wait::race(pin!(feeds), pin!(supervise)).await else { return };
@@ -238,22 +256,7 @@ pub(super) async fn subscribe<H: Host>(cx: &Context<'_, H>, request: &Request<'_
     // The GET stream has to tell a stateless backend, and to learn a qualified URI. An update that follows our
     // answer must find it ready.
     if is_bridged || session.record.profile.subscriptions.iter().any(|one| one.uri != one.backend_uri) {
-        let (key, expected) = (presence_key(cx, &session), digest(cx, &session.record.profile.subscriptions));
-        let is_behind = || {
-            cx.host
-                .table(|table| table.get::<Presence>(key, None))
-                .is_some_and(|(_, served)| served != expected)
-        };
-        wait::within(
-            cx.host,
-            3 * TICK,
-            pin!(async {
-                while is_behind() {
-                    wait::sleep(cx.host, TICK / 20).await;
-                }
-            }),
-        )
-        .await;
+        wait::within(cx.host, 3 * TICK, pin!(until_served(cx, &session))).await;
     }
     cx.reply.result("{}")
 }

@@ -1,8 +1,11 @@
 //! The whole pipeline on the host in memory, under random inputs, schedules and faults.
 
+mod subscriptions;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::task::Poll;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -10,7 +13,7 @@ use serde_json::{Value, json};
 use crate::catalog::{Catalog, Import, Tool};
 use crate::config::{Backend, Backends, Egress, Location, Settings, Vend};
 use crate::fake::{Response, Script, Seen, World, any_json, seeded};
-use crate::host::Failure;
+use crate::host::{Failure, HttpMethod};
 use crate::protocol::meta;
 use crate::{Router, ServiceKey};
 
@@ -94,17 +97,18 @@ impl Client {
     async fn connect(world: &Rc<World>, router: &Rc<Router>, user: &'static str, has_session: bool) -> Self {
         let mut client = Self { world: world.clone(), router: router.clone(), user, session: None };
         if has_session {
-            let response = world.post(router, user, &[], br#"{"id":0,"method":"initialize"}"#).await;
+            let response =
+                world.serve(router, HttpMethod::Post, user, &[], br#"{"id":0,"method":"initialize"}"#).await;
             client.session = Some(response.headers[0].1.clone());
         }
         client
     }
 
-    async fn post(&self, headers: &[(&str, &str)], body: &str) -> Response {
+    async fn send(&self, method: HttpMethod, headers: &[(&str, &str)], body: &str) -> Response {
         let token = format!("Bearer gateway-token-of-{}", self.user);
         let mut all = vec![("authorization", &*token)];
         all.extend(self.session.iter().map(|id| ("mcp-session-id", &**id)).chain(headers.iter().copied()));
-        self.world.post(&self.router, self.user, &all, body.as_bytes()).await
+        self.world.serve(&self.router, method, self.user, &all, body.as_bytes()).await
     }
 
     async fn request(&self, method: &str, mut params: Value) -> Response {
@@ -115,7 +119,12 @@ impl Client {
             headers =
                 vec![("mcp-protocol-version", "2026-07-28"), ("mcp-method", method), ("mcp-name", &*name)];
         }
-        self.post(&headers, &json!({ "id": 1, "method": method, "params": params }).to_string()).await
+        self.send(
+            HttpMethod::Post,
+            &headers,
+            &json!({ "id": 1, "method": method, "params": params }).to_string(),
+        )
+        .await
     }
 }
 
@@ -159,7 +168,7 @@ proptest! {
         let (world, router, response) = (World::new(seed, healthy), router(0), Rc::new(RefCell::default()));
         world.spawn({
             let (world, response, body) = (world.clone(), response.clone(), body.clone());
-            async move { _ = response.replace(Client::connect(&world, &router, "alice", true).await.post(&[], &body).await) }
+            async move { _ = response.replace(Client::connect(&world, &router, "alice", true).await.send(HttpMethod::Post, &[], &body).await) }
         });
         world.run();
 
@@ -224,7 +233,7 @@ fn with_faults(world: &World, seen: &Seen, runs: &mut HashMap<String, usize>) ->
         5 => script.status = Ok(401),
         6 => {
             script.body.truncate(world.roll(script.body.len() + 1));
-            script.end = Err(Failure::Broken);
+            script.end = Poll::Ready(Err(Failure::Broken));
         }
         _ => {}
     }
