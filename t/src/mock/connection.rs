@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::{Buf, Bytes, BytesMut};
+use rustix::net::{Shutdown, connect_unspec, shutdown};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
@@ -12,9 +13,20 @@ use tokio::net::tcp::ReadHalf;
 use super::reply::Ending;
 use super::{Request, Shared};
 
-pub(super) async fn serve(mut socket: TcpStream, number: usize, shared: Arc<Shared>) -> io::Result<()> {
+/// Ends its connection when it is dropped. Closing isn't enough while a child that another test is starting
+/// still shares the descriptor: nginx would take the connection for a live one.
+struct Socket(TcpStream);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        _ = shutdown(&self.0, Shutdown::Both);
+    }
+}
+
+pub(super) async fn serve(socket: TcpStream, number: usize, shared: Arc<Shared>) -> io::Result<()> {
     socket.set_nodelay(true)?;
-    let (reader, mut writer) = socket.split();
+    let mut socket = Socket(socket);
+    let (reader, mut writer) = socket.0.split();
     let mut input = Input { reader, buffer: BytesMut::new() };
     loop {
         let mut request = input.head(number).await?;
@@ -31,7 +43,8 @@ pub(super) async fn serve(mut socket: TcpStream, number: usize, shared: Arc<Shar
         };
         let ending = ending.inspect_err(|_| request.abandoned.store(true, Ordering::Relaxed))?;
         if ending == Ending::Reset {
-            return socket.set_zero_linger();
+            // Linux resets a connection that is connected to nothing.
+            return Ok(connect_unspec(&socket.0)?);
         }
         if ending == Ending::Close || request.header("Connection") == Some("close") {
             return Ok(());
