@@ -180,7 +180,7 @@ pub(crate) struct Contents {
     ttl: Option<Millis>,
     pub(crate) public: bool,
     /// The result that all this was read from, if it was a single page.
-    pub(crate) only_page: Option<String>,
+    pub(crate) only_page: Option<Rc<str>>,
     /// Roughly, the memory that the items take.
     pub(crate) size: usize,
 }

@@ -4,6 +4,7 @@
 //! which keeps memory constant. Only the envelope's members and the result's own are told apart.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use smallvec::SmallVec;
 
@@ -117,6 +118,8 @@ enum Expect {
     Colon,
     Value,
     ValueEnd,
+    /// The rest of [`Reader::familiar`].
+    FamiliarEnd,
     Comma,
     /// The message is whole, and still there to be read.
     Nothing,
@@ -138,6 +141,7 @@ struct Progress {
     /// The part of the result that has not been drained. Its end is known once `in_result` is false again.
     result: Option<Range<usize>>,
     result_has_members: bool,
+    result_is_familiar: bool,
     /// A bit for each [`Field`] that the result has.
     fields_seen: u16,
 }
@@ -175,6 +179,8 @@ pub struct Reader {
     /// Where the current key or value began.
     token: usize,
     message: Progress,
+    /// An earlier result. One that repeats it is only compared, so it has no fields, and can't be drained.
+    pub(crate) familiar: Option<Rc<str>>,
 }
 
 impl Reader {
@@ -190,6 +196,7 @@ impl Reader {
             key: Key::Other,
             token: 0,
             message,
+            familiar: None,
         }
     }
 
@@ -222,7 +229,7 @@ impl Reader {
     /// Lets go of the memory that the last messages took, before a wait that may be long.
     pub(crate) fn shrink(&mut self) {
         if matches!(self.expect, Expect::Message) && self.cursor == self.base + self.held.len() {
-            *self = Self::new(self.limit);
+            *self = Self { familiar: self.familiar.take(), ..Self::new(self.limit) };
         }
     }
 
@@ -254,7 +261,7 @@ impl Reader {
     ///
     /// One turn of the loop takes one member. It is entered where the last bytes left off.
     fn scan(&mut self) -> Result<(), Unreadable> {
-        let Self { held, base, cursor, expect, skip, key, token, message, .. } = self;
+        let Self { held, base, cursor, expect, skip, key, token, message, familiar, .. } = self;
         let (held, base) = (&held[..], *base);
         let (mut at, mut state) = (*cursor - base, *expect);
         'bytes: loop {
@@ -304,7 +311,8 @@ impl Reader {
                         if message.result.replace(base + at..base + at + 1).is_some() {
                             return Err(Unreadable::Malformed);
                         }
-                        (message.in_result, state) = (true, Expect::FirstKey);
+                        (*token, message.in_result) = (base + at, familiar.is_none());
+                        state = if message.in_result { Expect::FirstKey } else { Expect::FamiliarEnd };
                     }
                     Some(first @ (b'"' | b'{' | b'[' | b'-' | b'0'..=b'9' | b't' | b'f' | b'n')) => {
                         (*token, *skip, state) = (base + at, Skip::after(first), Expect::ValueEnd);
@@ -325,6 +333,17 @@ impl Reader {
                 (at, state) = (at + length, Expect::Comma);
                 if *key != Key::Other {
                     message.note(*key, *token..base + at, &held[*token - base..at]);
+                }
+            }
+            if state == Expect::FamiliarEnd {
+                let rest = &familiar.as_deref().unwrap_or_default().as_bytes()[base + at - *token..];
+                if held[at..].starts_with(rest) {
+                    (at, state) = (at + rest.len(), Expect::Comma);
+                    (message.result, message.result_is_familiar) = (Some(*token..base + at), true);
+                } else if rest.starts_with(&held[at..]) {
+                    break;
+                } else {
+                    (at, state, message.in_result) = (*token - base + 1, Expect::FirstKey, true);
                 }
             }
             if state == Expect::Comma {
@@ -379,6 +398,14 @@ impl Reader {
     /// A whole message's result, if it is an object and none of it was drained.
     pub fn result(&self) -> Option<&[u8]> {
         self.message.result.clone().map(|span| self.slice(span))
+    }
+
+    /// The same as text. `None` if it is not UTF-8.
+    pub(crate) fn result_text(&self) -> Option<Rc<str>> {
+        if self.message.result_is_familiar {
+            return self.familiar.clone();
+        }
+        simdutf8::basic::from_utf8(self.result().unwrap_or(b"{}")).ok().map(Rc::from)
     }
 
     /// A member of the result that has not been drained.
@@ -502,6 +529,26 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded())]
+
+        #[test]
+        fn a_familiar_result_is_recognised_and_no_other(
+            content in any_json(),
+            other in any_json(),
+            size in 1..90usize,
+        ) {
+            let familiar: Rc<str> = json!({ "a": content, "b": content }).to_string().into();
+            for sent in [&familiar, &*json!({ "a": content, "b": other }).to_string(), "{}"] {
+                let mut reader = Reader { familiar: Some(familiar.clone()), ..Reader::new(1 << 20) };
+                let steps = format!(r#"{{"result": {sent} ,"id":1}}"#).as_bytes().chunks(size).filter_map(|chunk| {
+                    reader.push(chunk);
+                    reader.step().unwrap()
+                }).collect::<Vec<_>>();
+
+                prop_assert_eq!((&steps[..], reader.id()), (&[Step::Message][..], Some("1")));
+                let result = reader.result_text().unwrap();
+                prop_assert_eq!((&*result, Rc::ptr_eq(&result, &familiar)), (sent, sent == &*familiar));
+            }
+        }
 
         #[test]
         fn any_chunking_changes_a_result_only_where_meant(

@@ -315,7 +315,7 @@ pub(super) async fn ask_about<H: Host>(
     let asked = wait::within(
         account.host,
         account.settings().subrequest_timeout,
-        pin!(channel.ask(method, &params, &mut budget)),
+        pin!(channel.ask(method, &params, None, &mut budget)),
     )
     .await;
     Ok(asked.ok_or_else(|| channel.failed(Failure::TimedOut))??.err())

@@ -91,7 +91,7 @@ pub(super) async fn set_level<H: Host>(cx: &Context<'_, H>, request: &Request<'_
     cx.with_open_sessions(catalog.backends(), "a log level was not passed on", async |channel| {
         if !channel.link.lacks("logging") {
             // The router filters by level too, so a refusal changes nothing.
-            _ = channel.ask(&request.method, &params, &mut { cx.settings().max_message_size }).await?;
+            _ = channel.ask(&request.method, &params, None, &mut { cx.settings().max_message_size }).await?;
         }
         Ok(())
     })

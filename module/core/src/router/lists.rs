@@ -156,7 +156,7 @@ async fn fetch<H: Host>(cx: &Context<'_, H>, source: &Source, kind: Kind) -> Fet
 async fn read_pages<H: Host>(
     channel: &mut Channel<'_, H>,
     kind: Kind,
-    latest: Option<Rc<Contents>>,
+    mut latest: Option<Rc<Contents>>,
 ) -> Result<Rc<Contents>, Error> {
     let (mut contents, mut cursor) = (Contents::default(), None::<String>);
     let mut budget = channel.account().settings().max_message_size;
@@ -164,7 +164,8 @@ async fn read_pages<H: Host>(
         let params = cursor.as_ref().map_or("{}".into(), |cursor| format!(r#"{{"cursor":{cursor}}}"#));
         // An empty cursor is a valid one, but some servers write it for "no more".
         let may_be_past_the_end = cursor.as_deref() == Some(r#""""#);
-        let result = match channel.ask(kind.method(), &params, &mut budget).await? {
+        let familiar = latest.as_ref().and_then(|latest| latest.only_page.clone());
+        let result = match channel.ask(kind.method(), &params, familiar.clone(), &mut budget).await? {
             Ok(result) => result,
             Err(error) if may_be_past_the_end || cursor.is_none() && error.code == code::METHOD_NOT_FOUND => {
                 return Ok(contents.finish());
@@ -177,11 +178,10 @@ async fn read_pages<H: Host>(
                 )));
             }
         };
-        let is_unchanged = |latest: &&Rc<Contents>| {
-            latest.era == channel.link.era && latest.only_page.as_ref() == Some(&result)
-        };
-        if let Some(latest) = latest.as_ref().filter(|_| cursor.is_none()).filter(is_unchanged) {
-            return Ok(latest.clone());
+        if let Some(latest) = latest.take().filter(|latest| latest.era == channel.link.era)
+            && familiar.is_some_and(|familiar| Rc::ptr_eq(&familiar, &result))
+        {
+            return Ok(latest);
         }
         let before = contents.items.len();
         contents.era = channel.link.era;

@@ -1,6 +1,7 @@
 //! What a backend sends between a request and its answer.
 
 use std::borrow::Cow;
+use std::rc::Rc;
 
 use super::{Channel, Link, Post, RpcError, Sent};
 use crate::headers::Headers;
@@ -177,7 +178,7 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
     }
 
     /// The whole answer to a request of the router's own, within `budget` bytes, which it uses up.
-    pub(super) async fn answer(mut self, budget: &mut usize) -> Result<Result<String, RpcError>, Error> {
+    pub(super) async fn answer(mut self, budget: &mut usize) -> Result<Result<Rc<str>, RpcError>, Error> {
         loop {
             match self.ready()? {
                 Some(Received::Answer) => break,
@@ -193,8 +194,8 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
         let answer = match self.error()? {
             Some(error) => Err(error),
             None => {
-                let result = simdutf8::basic::from_utf8(self.reader().result().unwrap_or(b"{}"));
-                Ok(result.map_err(|_| self.channel.failed("sent an answer that is not UTF-8"))?.into())
+                let result = self.reader().result_text();
+                Ok(result.ok_or_else(|| self.channel.failed("sent an answer that is not UTF-8"))?)
             }
         };
         wait::end(self.channel.account().host, &mut self.incoming.exchange).await;
@@ -204,15 +205,22 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
 
 impl<H: Host> Channel<'_, H> {
     /// Makes a request of the router's own. `params` is a JSON object. The caller sets the deadline.
+    ///
+    /// A result that repeats a `familiar` one is not read again, and comes back as that very `Rc`.
     pub(crate) async fn ask(
         &mut self,
         method: &str,
         params: &str,
+        familiar: Option<Rc<str>>,
         budget: &mut usize,
-    ) -> Result<Result<String, RpcError>, Error> {
+    ) -> Result<Result<Rc<str>, RpcError>, Error> {
         let id = id::fresh(self.account().host);
         match self.request(|link| own_request(link, &id, method, params)).await? {
-            Sent::Accepted(exchange) => Conversation::new(self, exchange, Some(&id)).answer(budget).await,
+            Sent::Accepted(exchange) => {
+                let mut conversation = Conversation::new(self, exchange, Some(&id));
+                conversation.incoming.messages.reader.familiar = familiar;
+                conversation.answer(budget).await
+            }
             Sent::Rejected(rejection) => rejection.into_answer(self.location()).map(Err),
         }
     }

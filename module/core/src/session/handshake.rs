@@ -2,6 +2,8 @@
 //!
 //! The client's own era is tried first, so that nothing is bridged without need (2026-07-28, Versioning).
 
+use std::rc::Rc;
+
 use serde_json::json;
 
 use super::rejection::Rejection;
@@ -181,7 +183,7 @@ impl<H: Host> Channel<'_, H> {
         post: &Post<'_>,
         exchange: H::Exchange,
         rejection: Option<Box<Rejection>>,
-    ) -> Result<Result<String, Refusal>, Error> {
+    ) -> Result<Result<Rc<str>, Refusal>, Error> {
         if let Some(rejection) = rejection {
             return Ok(Err(Refusal::Http(rejection)));
         }
@@ -192,7 +194,7 @@ impl<H: Host> Channel<'_, H> {
         &mut self,
         post: &Post<'_>,
         exchange: H::Exchange,
-    ) -> Result<Result<String, RpcError>, Error> {
+    ) -> Result<Result<Rc<str>, RpcError>, Error> {
         let mut budget = self.account().settings().max_message_size;
         Conversation::new(self, exchange, post.id.as_deref()).answer(&mut budget).await
     }
