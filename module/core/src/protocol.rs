@@ -121,7 +121,9 @@ pub(crate) fn without_tasks(capabilities: &str) -> Cow<'_, str> {
 
 /// A request, or without `id` a notification. `id` and `params` are JSON.
 pub(crate) fn message(id: Option<&str>, method: &str, params: Option<&str>) -> String {
-    let mut json = String::with_capacity(64 + method.len() + params.map_or(0, str::len));
+    let mut json = String::with_capacity(
+        64 + method.len() + [id, params].into_iter().flatten().map(str::len).sum::<usize>(),
+    );
     let mut writer = start_message(&mut json, id, method);
     if let Some(params) = params {
         writer.member("params", params);

@@ -161,11 +161,12 @@ async fn read_pages<H: Host>(
     let (mut contents, mut cursor) = (Contents::default(), None::<String>);
     let mut budget = channel.account().settings().max_message_size;
     for _ in 0..MAX_PAGES {
-        let params = cursor.as_ref().map_or("{}".into(), |cursor| format!(r#"{{"cursor":{cursor}}}"#));
+        let params = cursor.as_ref().map(|cursor| format!(r#"{{"cursor":{cursor}}}"#));
+        let params = params.as_deref().unwrap_or("{}");
         // An empty cursor is a valid one, but some servers write it for "no more".
         let may_be_past_the_end = cursor.as_deref() == Some(r#""""#);
         let familiar = latest.as_ref().and_then(|latest| latest.only_page.clone());
-        let result = match channel.ask(kind.method(), &params, familiar.clone(), &mut budget).await? {
+        let result = match channel.ask(kind.method(), params, familiar.clone(), &mut budget).await? {
             Ok(result) => result,
             Err(error) if may_be_past_the_end || cursor.is_none() && error.code == code::METHOD_NOT_FOUND => {
                 return Ok(contents.finish());
