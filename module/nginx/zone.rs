@@ -22,7 +22,9 @@ pub(crate) const MIN_SIZE: usize = 1 << 20;
 const METRICS_SHARE: usize = 16;
 
 /// At the start of the zone's one allocation. The tables follow it.
-#[repr(C, align(64))]
+///
+/// Its size puts their pages' tags in the middle of a system page, with the slots and data that are used first.
+#[repr(C, align(2048))]
 struct Header {
     secret: [u8; 16],
     metrics_words: usize,

@@ -95,13 +95,14 @@ impl Slot {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Page {
+    /// Taken from the last one down, so that what a lookup reads lies close together.
+    slots: [Slot; SLOTS],
     /// Set during a change. Whoever finds it set knows that the writer died.
     changing: u16,
     data_used: u16,
     evictions: u32,
     /// A byte of each slot's key, so that a lookup reads few cache lines. Zero marks a free slot.
     tags: [u8; SLOTS],
-    slots: [Slot; SLOTS],
     data: [u8; DATA_SIZE],
 }
 
@@ -116,7 +117,7 @@ impl Page {
 
     /// A free slot, with `length` free bytes at the end of the data.
     fn make_room(&mut self, length: usize, now: Millis) -> usize {
-        let free_slot = |page: &Self| memchr::memchr(0, &page.tags);
+        let free_slot = |page: &Self| memchr::memrchr(0, &page.tags);
         if let Some(index) = free_slot(self).filter(|_| usize::from(self.data_used) + length <= DATA_SIZE) {
             return index;
         }
