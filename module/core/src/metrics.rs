@@ -58,7 +58,7 @@ impl<const LABELS: usize> Metric<LABELS> {
             }
         };
         // Renewing makes a full table drop the series that has been still for longest.
-        let terms = Terms { class: Class::Cache, owner: 0, lifetime: Millis::MAX / 2 };
+        let terms = Terms { class: Class::Cache, owner: [0; 3], lifetime: Millis::MAX / 2 };
         node.metrics(|table| {
             if let Some(series) = table.bytes(key, Some(terms.lifetime)) {
                 add(series);

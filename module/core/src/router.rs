@@ -101,7 +101,7 @@ impl Router {
 /// True for the first worker that asks about `subject`, and again after `lifetime`.
 fn is_news(node: &impl Node, subject: &str, lifetime: Millis) -> bool {
     let key = Key::of(node, "news").and(subject).finish();
-    node.table(|table| table.claim(key, Terms { class: Class::Cache, owner: 0, lifetime }))
+    node.table(|table| table.claim(key, Terms { class: Class::Cache, owner: [0; 3], lifetime }))
 }
 
 /// For what would otherwise fill the log with one line for each request.

@@ -48,7 +48,7 @@ impl<'a, H: Host> Account<'a, H> {
     }
 
     pub(crate) fn terms(self, class: Class, lifetime: Millis) -> Terms {
-        Terms { class, owner: Key::of(self.host, "owner").and(self.user).finish().short() as u16, lifetime }
+        Terms { class, owner: Key::of(self.host, "owner").and(self.user).finish().as_owner(), lifetime }
     }
 
     /// Logs an error that the request outlives.

@@ -34,6 +34,11 @@ impl Key {
         self.1
     }
 
+    pub(crate) fn as_owner(self) -> Owner {
+        let [a, b, c, ..] = self.1.to_ne_bytes();
+        [a, b, c]
+    }
+
     fn tag(self) -> u8 {
         (self.1 as u8).max(1)
     }
@@ -66,12 +71,14 @@ pub(crate) enum Class {
     Session,
 }
 
+/// A hash of a user, so that a full page can charge whoever fills it.
+pub(crate) type Owner = [u8; 3];
+
 /// The terms on which a record is kept.
 #[derive(Clone, Copy)]
 pub(crate) struct Terms {
     pub(crate) class: Class,
-    /// A hash of the user, so that a full page can charge whoever fills it.
-    pub(crate) owner: u16,
+    pub(crate) owner: Owner,
     pub(crate) lifetime: Millis,
 }
 
@@ -82,8 +89,8 @@ struct Slot {
     expires: Millis,
     offset: u16,
     length: u16,
-    owner: u16,
-    class: u16,
+    owner: Owner,
+    class: u8,
 }
 
 impl Slot {
@@ -141,12 +148,12 @@ impl Page {
 
     /// What can be fetched again, or else the longest idle record of the user who holds most of this page.
     fn victim(&self) -> Option<usize> {
-        let mut shares = foldhash::HashMap::<u16, usize>::default();
+        let mut shares = foldhash::HashMap::<Owner, usize>::default();
         for (_, slot) in self.taken() {
             *shares.entry(slot.owner).or_default() += 1 + usize::from(slot.length) / 256;
         }
         let rank = |slot: &Slot| {
-            (slot.class == Class::Cache as u16, shares[&slot.owner], std::cmp::Reverse(slot.expires))
+            (slot.class == Class::Cache as u8, shares[&slot.owner], std::cmp::Reverse(slot.expires))
         };
         self.taken().max_by_key(|(_, slot)| rank(slot)).map(|(index, _)| index)
     }
@@ -251,7 +258,7 @@ impl<'a> Table<'a> {
             };
             let (expires, length) = (now.saturating_add(terms.lifetime), value.len() as u16);
             page.slots[index] =
-                Slot { key, expires, offset, length, owner: terms.owner, class: terms.class as u16 };
+                Slot { key, expires, offset, length, owner: terms.owner, class: terms.class as u8 };
             page.data[page.slots[index].span()].copy_from_slice(value);
             page.tags[index] = key.tag();
         });
@@ -277,7 +284,7 @@ impl<'a> Table<'a> {
         let mut usage = Usage { bytes: PAGE_SIZE, evictions: page.evictions.into(), ..Usage::default() };
         for (_, slot) in page.taken().filter(|(_, slot)| slot.expires > now) {
             usage.used_bytes += 1 + size_of::<Slot>() + usize::from(slot.length);
-            usage.sessions += usize::from(slot.class == Class::Session as u16);
+            usage.sessions += usize::from(slot.class == Class::Session as u8);
             visit(&page.data[slot.span()]);
         }
         Some(usage)
@@ -293,8 +300,8 @@ mod tests {
     use super::*;
     use crate::fake::seeded;
 
-    fn terms(class: Class, owner: u16) -> Terms {
-        Terms { class, owner, lifetime: 1000 }
+    fn terms(class: Class, user: u8) -> Terms {
+        Terms { class, owner: [user; 3], lifetime: 1000 }
     }
 
     #[test]
@@ -316,7 +323,7 @@ mod tests {
             let mut table = Table::new(&mut memory, 0);
             table.put_bytes(Key(1, 0), &[0; 100], terms(Class::Cache, 1));
             for user in 1..=20 {
-                table.put_bytes(Key(2, user), &[0; 100], terms(Class::Session, user as u16));
+                table.put_bytes(Key(2, user), &[0; 100], terms(Class::Session, user as u8));
             }
             for session in 0..1000 {
                 assert!(table.put_bytes(Key(3, session), &vec![0; size], terms(Class::Session, 99)));

@@ -117,7 +117,7 @@ impl<H: Host> Channel<'_, H> {
             _ => return Ok(None),
         };
         host.table(|table| {
-            table.put(key, &era, Terms { class: Class::Cache, owner: 0, lifetime: VERDICT_LIFETIME })
+            table.put(key, &era, Terms { class: Class::Cache, owner: [0; 3], lifetime: VERDICT_LIFETIME })
         });
         Ok(Some(era))
     }
