@@ -6,15 +6,17 @@ mod channel;
 mod client;
 mod conversation;
 mod handshake;
+mod hints;
 mod link;
 mod rejection;
 mod store;
 
 use std::rc::Rc;
 
-pub(crate) use self::channel::{Access, Channel, ConnectionHints, Post, Sent};
+pub(crate) use self::channel::{Access, Channel, Post, Sent};
 pub(crate) use self::client::{Profile, Session, Subscription};
 pub(crate) use self::conversation::{Conversation, Received, own_request};
+pub(crate) use self::hints::ConnectionHints;
 pub(crate) use self::link::{Link, LinkSlot};
 pub(crate) use self::rejection::RpcError;
 use crate::Router;

@@ -1,6 +1,5 @@
 //! Sends to one backend as one caller: on its session, to its replica, and at most once.
 
-use std::cell::Cell;
 use std::pin::pin;
 use std::rc::Rc;
 
@@ -56,31 +55,6 @@ impl Post<'_> {
 pub(crate) enum Sent<E> {
     Accepted(E),
     Rejected(Box<Rejection>),
-}
-
-/// For each backend session, the connection that last reached it. Sessions that share a place overwrite each
-/// other, which costs a retry at worst.
-pub(crate) struct ConnectionHints(Box<[Cell<(u64, u64)>]>);
-
-impl Default for ConnectionHints {
-    fn default() -> Self {
-        Self(vec![Cell::default(); 4096].into())
-    }
-}
-
-impl ConnectionHints {
-    fn place(&self, link: Key) -> &Cell<(u64, u64)> {
-        &self.0[link.short() as usize % self.0.len()]
-    }
-
-    fn get(&self, link: Key) -> Reuse<'static> {
-        let (owner, connection) = self.place(link).get();
-        if owner == link.short() { Reuse::Prefer(connection) } else { Reuse::Any }
-    }
-
-    pub(super) fn set(&self, link: Key, connection: u64) {
-        self.place(link).set((link.short(), connection));
-    }
 }
 
 /// How far one request has got in replacing a lost link.
