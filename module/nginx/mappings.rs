@@ -27,8 +27,9 @@ pub(crate) struct Mapping {
     router: Rc<Router>,
     backends: Rc<Backends>,
     path: PathBuf,
-    /// The revision that was last read, well or not.
+    /// The revision that was last taken into use, or reported.
     seen: RefCell<String>,
+    last_read: RefCell<String>,
 }
 
 impl Mapping {
@@ -39,8 +40,10 @@ impl Mapping {
         backends: Rc<Backends>,
         path: PathBuf,
     ) -> (Self, Result<(), String>) {
-        let mapping = Self { router, backends, path, seen: RefCell::default() };
+        let (seen, last_read) = Default::default();
+        let mapping = Self { router, backends, path, seen, last_read };
         let revision = mapping.revision();
+        mapping.last_read.replace(revision.clone());
         let loaded = wait::finish(mapping.read()).map(|catalog| {
             mapping.router.set_catalog(catalog);
             mapping.seen.replace(revision);
@@ -74,8 +77,10 @@ impl Mapping {
         let revision = self.revision();
         if *self.seen.borrow() != revision {
             let loaded = self.read().await;
-            // The registry writes in place. What was read during a write is neither used nor reported.
-            if self.revision() == revision {
+            // The registry writes in place. What changed as it was read is not used, and a fault is reported only
+            // once it has lasted from one check to the next.
+            let has_lasted = self.last_read.replace(revision.clone()) == revision;
+            if self.revision() == revision && (loaded.is_ok() || has_lasted) {
                 self.router.mapping_changed(server, &self.path.to_string_lossy(), &revision, loaded);
                 self.seen.replace(revision);
             }

@@ -1,7 +1,7 @@
 //! Mapping files: edited in place under a running nginx, sometimes badly.
 
 use std::mem;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mcp_router_tests::{
     Backend, Client, Gate, Gateway, Mapping, Mock, Reply, Site, Tool, eventually, line, stretched,
@@ -73,6 +73,28 @@ async fn a_broken_file_leaves_the_last_good_table_and_one_log_line() {
     gateway.write(&Mapping::path("dev"), next);
     let_an_edit_apply().await;
     assert_every_worker_lists(&gateway, &alice, &["better"]).await;
+}
+
+#[tokio::test]
+async fn a_file_that_is_caught_in_a_write_is_not_reported() {
+    let backend = Backend::stateful("a");
+    let gateway = Site::over(&backend).start().await;
+    let complaint = format!("{}*dev.json", line::FAULT);
+    gateway.allow_log(&complaint);
+    let (next, mut stalls) = (Mapping::new().tool("next", "/main", "whoami").to_string(), 0);
+
+    let mut written = Instant::now();
+    for length in (0..next.len()).step_by(next.len() / 30).chain([next.len()]) {
+        tokio::time::sleep(Duration::from_millis(30)).await;
+        let began = Instant::now();
+        gateway.write(&Mapping::path("dev"), &next[..length]);
+        // A writer that the machine holds up does leave a broken file.
+        stalls += usize::from(mem::replace(&mut written, began).elapsed() > Duration::from_millis(100));
+    }
+
+    let alice = gateway.session("alice").await;
+    eventually("the whole file", async || alice.tool_names().await == ["next"]).await;
+    assert!(gateway.log_lines(&complaint).len() <= stalls, "{}", gateway.log());
 }
 
 #[tokio::test]
