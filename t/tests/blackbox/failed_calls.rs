@@ -90,7 +90,7 @@ async fn a_backend_that_is_down_gives_an_error_and_works_once_it_is_back() {
 #[tokio::test]
 async fn a_call_that_outlasts_the_read_timeout_runs_once() {
     let backend = Mock::mcp(|_| Reply::raw().hang());
-    let location = Location::new("/a", &backend.url()).with("proxy_read_timeout 1s;");
+    let location = Location::new("/a", &backend.url()).with("proxy_read_timeout 3s;");
     let gateway = Site::at(location).start().await;
     gateway.expect_log(line::FAULT);
     gateway.expect_log("upstream timed out");

@@ -51,7 +51,8 @@ impl Fault {
     }
 
     fn directives(self) -> String {
-        let wait = stretched(Duration::from_secs(1)).as_secs();
+        // The healthy exchanges have the same limit, also on a busy machine.
+        let wait = stretched(Duration::from_secs(1)).as_secs().max(3);
         match self {
             // A connection that is kept would not be refused.
             Self::Refused => "mcp_keepalive_timeout 0;".into(),

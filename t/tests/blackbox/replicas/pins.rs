@@ -151,7 +151,7 @@ async fn a_new_session_passes_over_a_replica_that_is_down() {
 async fn a_call_that_may_have_run_is_not_sent_again_whatever_proxy_next_upstream_says() {
     let failures: [Script; 4] =
         [|_| Reply::status(500), |_| Reply::raw().close(), |_| Reply::raw().reset(), |_| Reply::raw().hang()];
-    let eager = "proxy_next_upstream error timeout http_500 non_idempotent; proxy_read_timeout 1s;";
+    let eager = "proxy_next_upstream error timeout http_500 non_idempotent; proxy_read_timeout 3s;";
     for (kind, keepalive) in [(Kind::Stateful, ""), (Kind::Stateless, ""), (Kind::Stateless, "keepalive 8;")]
     {
         let fleet = Fleet::new(Arrangement::Upstream(keepalive), kind).await;

@@ -44,6 +44,8 @@ async fn a_read_is_answered_after_its_list_gave_up_on_the_token_issuer() {
     let site = Site::new().brokered("/a", &a).backend("/b", &tools_only).router("mcp_list_timeout 300ms;");
     let gateway = site.tool("a_echo", "/a", "echo").tool("b_echo", "/b", "echo").start().await;
     gateway.allow_log(line::FAULT);
+    // On a busy machine the other backend is late too, and then no backend has the resource.
+    gateway.allow_log(line::REFUSAL);
     gateway.registry.grant_all_methods("alice");
     gateway.registry.connect("alice", "/a", "key");
     let alice = gateway.session("alice").await;

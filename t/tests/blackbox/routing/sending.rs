@@ -52,13 +52,13 @@ async fn a_call_that_is_cancelled_during_the_handshake_is_not_sent() {
 #[tokio::test]
 async fn a_backend_session_lives_as_long_as_its_client_session() {
     let backend = Backend::stateful("a");
-    let nginx = serve(&[&backend], "mcp_tool count /_a; mcp_session_timeout 8s;").await;
+    let nginx = serve(&[&backend], "mcp_tool count /_a; mcp_session_timeout 16s;").await;
     let alice = client(&nginx, "alice").connect().await;
     assert_eq!(alice.run("count").await.text(), "a:1");
 
-    sleep(Duration::from_millis(1500)).await;
+    sleep(Duration::from_millis(3000)).await;
     alice.request("ping", json!({})).await.result();
-    sleep(Duration::from_millis(6800)).await;
+    sleep(Duration::from_millis(13_600)).await;
 
     assert_eq!(alice.run("count").await.text(), "a:2");
 }
