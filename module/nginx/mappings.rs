@@ -29,7 +29,8 @@ pub(crate) struct Mapping {
     path: PathBuf,
     /// The revision that was last taken into use, or reported.
     seen: RefCell<String>,
-    last_read: RefCell<String>,
+    /// The revision at the last check.
+    last_found: RefCell<String>,
 }
 
 impl Mapping {
@@ -40,10 +41,10 @@ impl Mapping {
         backends: Rc<Backends>,
         path: PathBuf,
     ) -> (Self, Result<(), String>) {
-        let (seen, last_read) = Default::default();
-        let mapping = Self { router, backends, path, seen, last_read };
+        let (seen, last_found) = Default::default();
+        let mapping = Self { router, backends, path, seen, last_found };
         let revision = mapping.revision();
-        mapping.last_read.replace(revision.clone());
+        mapping.last_found.replace(revision.clone());
         let loaded = wait::finish(mapping.read()).map(|catalog| {
             mapping.router.set_catalog(catalog);
             mapping.seen.replace(revision);
@@ -75,11 +76,11 @@ impl Mapping {
 
     async fn check(&self, server: &Server) {
         let revision = self.revision();
+        let has_lasted = self.last_found.replace(revision.clone()) == revision;
         if *self.seen.borrow() != revision {
             let loaded = self.read().await;
             // The registry writes in place. What changed as it was read is not used, and a fault is reported only
             // once it has lasted from one check to the next.
-            let has_lasted = self.last_read.replace(revision.clone()) == revision;
             if self.revision() == revision && (loaded.is_ok() || has_lasted) {
                 self.router.mapping_changed(server, &self.path.to_string_lossy(), &revision, loaded);
                 self.seen.replace(revision);
