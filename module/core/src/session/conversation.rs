@@ -130,13 +130,14 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
             return Err(error);
         }
         let (retry, received) = (messages.framing.retry, self.incoming.received);
+        let familiar = messages.reader.familiar.take();
         // A backend that died can't have meant its `retry`.
         if failure.is_none() {
             wait::sleep(self.channel.account().host, retry.unwrap_or(100).min(MAX_RETRY_WAIT)).await;
         }
         let Ok(Sent::Accepted(exchange)) = self.channel.send(&post).await else { return Err(error) };
         self.incoming = Incoming::new(exchange, self.channel.account().settings().max_message_size);
-        self.incoming.received = received;
+        (self.incoming.received, self.incoming.messages.reader.familiar) = (received, familiar);
         self.resumptions += 1;
         self.resumptions_without_news =
             if self.resumed_from == event_id { self.resumptions_without_news + 1 } else { 0 };
