@@ -24,7 +24,7 @@ use crate::wait;
 
 /// How often an idle stream looks at its session.
 const TICK: Millis = 1000;
-/// Subscriptions come in bursts, so a stream looks this soon after it began or changed, and slows down from there.
+/// Subscriptions come in bursts, so a stream looks this soon after a change, and slows down from there.
 const SHORTEST_TICK: Millis = 25;
 /// How long a stream's records outlive a worker that died with it.
 const LEASE: Millis = 5 * TICK;
@@ -54,16 +54,10 @@ fn digest<H: Host>(cx: &Context<'_, H>, subscriptions: &[Subscription]) -> [u8; 
     )
 }
 
-/// Another request may have changed them. None if the session has ended.
-async fn current_subscriptions<H: Host>(cx: &Context<'_, H>, session: &Session) -> Option<Vec<Subscription>> {
-    let current = Session::resume(cx.account, session.id.as_bytes(), || access::session_headers(cx)).await;
-    Some(current.ok()?.record.profile.subscriptions)
-}
-
 /// Waits until the session's stream, if it has one, serves all its subscriptions.
 async fn until_served<H: Host>(cx: &Context<'_, H>, session: &Session) {
     let key = presence_key(cx, session);
-    while let Some(wanted) = current_subscriptions(cx, session).await
+    while let Some(wanted) = session.current_subscriptions(cx.host)
         && let Some((_, served)) = cx.host.table(|table| table.get::<Presence>(key, None))
         && served != digest(cx, &wanted)
     {
@@ -83,8 +77,12 @@ pub(super) async fn get<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error> {
 
     let still_wanted = async || {
         // Ends the stream of a session that was deleted, and keeps alive one that only listens.
-        let Some(subscriptions) = current_subscriptions(cx, session).await else { return false };
-        audience.subscribe(cx.host, subscriptions);
+        let Ok(current) =
+            Session::resume(cx.account, session.id.as_bytes(), || access::session_headers(cx)).await
+        else {
+            return false;
+        };
+        audience.subscribe(cx.host, current.record.profile.subscriptions);
         let served =
             if audience.is_settled() { digest(cx, &audience.subscriptions.borrow()) } else { [0; 16] };
         cx.host.table(|table| {

@@ -138,6 +138,11 @@ impl Session {
         Box::pin(session.renew(account, age)).await
     }
 
+    /// The subscriptions that this node has for it now, if it still has the session.
+    pub(crate) fn current_subscriptions(&self, host: &impl Host) -> Option<Vec<Subscription>> {
+        host.table(|table| table.get::<Record>(self.key, None)).map(|record| record.profile.subscriptions)
+    }
+
     /// Brings a session from the store into this node's table.
     async fn restore<H: Host>(account: Account<'_, H>, id: &str, headers: Headers) -> Result<Self, Error> {
         let store = Store::of(account).ok_or_else(unknown)?;
