@@ -360,7 +360,7 @@ mod tests {
                 let key = Key(0, key);
                 model.insert(key, length.map(|length| vec![fill; length]));
                 match &model[&key] {
-                    Some(value) => prop_assert!(table.put_bytes(key, value, terms(Class::State, fill.into()))),
+                    Some(value) => prop_assert!(table.put_bytes(key, value, terms(Class::State, fill))),
                     None => table.remove(key),
                 }
                 prop_assert_eq!(table.bytes(key, None).map(|found| found.to_vec()), model[&key].clone());

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use mcp_router_tests::{
-    Backend, Egress, Gate, Location, Mock, Registry, Reply, Script, Site, eventually, line,
+    Backend, Config, Egress, Gate, Location, Mock, Nginx, Registry, Reply, Script, Site, eventually, line,
 };
 use serde_json::json;
 
@@ -21,7 +21,7 @@ async fn backend_connections_are_kept_alive_although_the_location_does_not_ask()
         // A connection is given up if the end of its stream lags behind the answer, as on a busy machine.
         let calls = backend.received("tools/call");
         let connections: HashSet<_> = calls.iter().map(|call| call.connection).collect();
-        assert!(connections.len() <= 10, "20 calls took {} connections", connections.len());
+        assert!(connections.len() < 10, "20 calls took {} connections", connections.len());
     }
 }
 
@@ -70,6 +70,27 @@ async fn connections_that_fell_idle_at_different_times_are_all_closed() {
     assert_eq!([answers.0.text(), answers.1.text()], ["done", "done"]);
     assert!(backend.accepted_connections() > 1);
     eventually("the router to close them", async || backend.open_connections() == 0).await;
+}
+
+#[tokio::test]
+async fn locations_that_lead_to_one_proxy_keep_their_own_timeouts() {
+    let backend = Backend::stateless("a");
+    let proxy = format!("proxy_pass {};", backend.url());
+    let config = Config::new().server(format!(
+        "location = /mcp {{ mcp_router team; mcp_user alice; mcp_tool whoami /_long; mcp_tool echo /_short; }}
+        location /_long {{ internal; mcp_keepalive_timeout 1h; rewrite ^ /_shared last; {proxy} }}
+        location /_short {{ internal; mcp_keepalive_timeout 100ms; rewrite ^ /_shared last; {proxy} }}
+        location /_shared {{ internal; {proxy} }}"
+    ));
+    let nginx = Nginx::start(config).await;
+    let alice = nginx.client_at("/mcp").connect().await;
+    alice.run("whoami").await.text();
+    let kept_long = backend.accepted_connections();
+
+    alice.run("echo").await.text();
+
+    assert!(backend.last("tools/call").connection >= kept_long);
+    eventually("the short one to close", async || backend.open_connections() <= kept_long).await;
 }
 
 #[tokio::test]

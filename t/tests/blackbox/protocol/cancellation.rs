@@ -45,7 +45,7 @@ async fn only_the_cancelled_call_stops(client: Era, backend: Era) {
     let (other_stream, other) = peer.start_call(&router.client(client).await).await;
 
     match client {
-        Session => drop(cancel(&caller, json!(7)).await),
+        Session => cancel(&caller, json!(7)).await,
         Stateless => drop(stream),
     }
 
