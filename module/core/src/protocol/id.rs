@@ -2,15 +2,16 @@
 
 use std::borrow::Cow;
 
+use crate::Text;
 use crate::host::Host;
 use crate::json::{self, Parser};
 
 /// An id that no client and no other worker uses.
-pub(crate) fn fresh(host: &impl Host) -> String {
+pub(crate) fn fresh(host: &impl Host) -> Text {
     let mut digits = [0; 24];
     // Twelve bytes make 24 digits.
     _ = hex::encode_to_slice(&host.random()[..12], &mut digits);
-    ["\"mcp-router-", str::from_utf8(&digits).unwrap_or_default(), "\""].concat()
+    ["\"mcp-router-", str::from_utf8(&digits).unwrap_or_default(), "\""].into_iter().collect()
 }
 
 /// A client's id for its own backend session. A number that a backend might round or respell goes as a string.

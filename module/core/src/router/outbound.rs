@@ -1,12 +1,11 @@
 //! The backend's edge: writes a client's request anew, for the backend's names and era.
 
-use std::borrow::Cow;
-
 use serde_json::json;
 
 use super::context::Context;
 use super::resolve::Target;
 use super::{client, consent};
+use crate::Text;
 use crate::catalog::listing::Kind;
 use crate::headers::{self, Headers};
 use crate::host::Host;
@@ -31,7 +30,7 @@ pub(super) struct Call<'a, 'r> {
     /// The arguments to mirror for a session client.
     pub(super) params: Vec<Param>,
     /// Stands in for the client's id and progress token where these may not be unique.
-    pub(super) own_id: Option<String>,
+    pub(super) own_id: Option<Text>,
     /// The `requestState` with which the backend last put a session client's request off.
     pub(super) state: Option<String>,
     /// The answer depends on more than the backend can know, so no shared cache may keep it.
@@ -40,10 +39,10 @@ pub(super) struct Call<'a, 'r> {
 
 impl<'r> Call<'_, 'r> {
     /// The id that the backend sees.
-    pub(super) fn id_for(&self, link: &Link) -> Cow<'r, str> {
+    pub(super) fn id_for(&self, link: &Link) -> Text {
         match &self.own_id {
-            Some(id) if link.era == Era::Session || self.state.is_some() => id.clone().into(),
-            _ => id::portable(self.request.id.unwrap_or("null")),
+            Some(id) if link.era == Era::Session || self.state.is_some() => id.clone(),
+            _ => Text::from(&*id::portable(self.request.id.unwrap_or("null"))),
         }
     }
 }

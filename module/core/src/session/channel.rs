@@ -73,7 +73,7 @@ pub(crate) struct Channel<'a, H: Host> {
     /// The link was not in the table, so opening the channel took time.
     pub(crate) was_cold: bool,
     /// The id of a request that is to be cancelled if its client leaves, which drops the channel.
-    pub(crate) cancel_on_drop: Option<String>,
+    pub(crate) cancel_on_drop: Option<Text>,
 }
 
 impl<'a, H: Host> Channel<'a, H> {

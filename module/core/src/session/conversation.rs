@@ -179,7 +179,7 @@ impl<'c, 'a, H: Host> Conversation<'c, 'a, H> {
     }
 
     /// The whole answer to a request of the router's own, within `budget` bytes, which it uses up.
-    pub(super) async fn answer(mut self, budget: &mut usize) -> Result<Result<Rc<str>, RpcError>, Error> {
+    pub(super) async fn answer(&mut self, budget: &mut usize) -> Result<Result<Rc<str>, RpcError>, Error> {
         loop {
             match self.ready()? {
                 Some(Received::Answer) => break,

@@ -153,7 +153,7 @@ impl<H: Host> Channel<'_, H> {
         let declared = result.object("capabilities").unwrap_or_default();
         let lacking =
             ["prompts", "resources", "logging"].into_iter().filter(|name| declared.get(name).is_none());
-        self.link.lacks = lacking.collect::<Vec<_>>().join(" ");
+        self.link.lacks = lacking.collect::<Vec<_>>().join(" ").into();
         Ok(Ok(()))
     }
 

@@ -3,6 +3,7 @@
 use std::pin::pin;
 
 use serde::{Deserialize, Serialize};
+use smallstr::SmallString;
 
 use super::client::RENEWALS_PER_TIMEOUT;
 use super::store::{OUR_KEY, Store};
@@ -33,7 +34,7 @@ pub(crate) struct Link {
     /// A `Cookie` value, for a balancer in front of the backend.
     pub(crate) cookie: Option<String>,
     /// Those of `prompts`, `resources` and `logging` that the backend did not declare, separated by spaces.
-    pub(crate) lacks: String,
+    pub(crate) lacks: SmallString<[u8; 32]>,
 }
 
 impl Link {
