@@ -89,6 +89,8 @@ unsafe extern "C" fn proxy(raw: *mut ngx_http_request_t) -> ngx_int_t {
     // NGX_DONE it has taken a reference, so that the subrequest is finalized once more than it is here.
     guard(ERROR, || unsafe {
         let Some(state) = State::of(Request::new(raw)) else { return ERROR };
+        // Subrequests that were created together have all counted on the same room.
+        let Some(()) = Request::new(raw).pool().make_room() else { return ERROR };
         (*raw).set_aio(1);
         let status = state.steering.proxy_handler.map_or(ERROR, |handler| handler(raw));
         (*raw).set_aio(0);
