@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prometheus::proto::{self, MetricFamily, MetricType};
 
 use crate::host::{Millis, Node};
-use crate::table::{Class, Key, Terms, Usage};
+use crate::table::{Key, Terms, Usage};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -58,7 +58,7 @@ impl<const LABELS: usize> Metric<LABELS> {
             }
         };
         // Renewing makes a full table drop the series that has been still for longest.
-        let terms = Terms { class: Class::Cache, owner: [0; 3], lifetime: Millis::MAX / 2 };
+        let terms = Terms::shared(Millis::MAX / 2);
         node.metrics(|table| {
             if let Some(series) = table.bytes(key, Some(terms.lifetime)) {
                 add(series);

@@ -34,7 +34,7 @@ use crate::config::Settings;
 use crate::host::{LogLevel, Millis, Node};
 use crate::metrics;
 use crate::session::ConnectionHints;
-use crate::table::{Class, Key, Terms};
+use crate::table::{Key, Terms};
 
 /// What all the routers of one worker share.
 #[derive(Default)]
@@ -101,7 +101,7 @@ impl Router {
 /// True for the first worker that asks about `subject`, and again after `lifetime`.
 fn is_news(node: &impl Node, subject: &str, lifetime: Millis) -> bool {
     let key = Key::of(node, "news").and(subject).finish();
-    node.table(|table| table.claim(key, Terms { class: Class::Cache, owner: [0; 3], lifetime }))
+    node.table(|table| table.claim(key, Terms::shared(lifetime)))
 }
 
 /// For what would otherwise fill the log with one line for each request.

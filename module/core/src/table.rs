@@ -82,6 +82,13 @@ pub(crate) struct Terms {
     pub(crate) lifetime: Millis,
 }
 
+impl Terms {
+    /// For a record that is no one user's, and that a full page drops first.
+    pub(crate) fn shared(lifetime: Millis) -> Self {
+        Self { class: Class::Cache, owner: Owner::default(), lifetime }
+    }
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Slot {

@@ -37,7 +37,7 @@ pub(super) struct Call<'a, 'r> {
     pub(super) is_personal: bool,
 }
 
-impl<'r> Call<'_, 'r> {
+impl Call<'_, '_> {
     /// The id that the backend sees.
     pub(super) fn id_for(&self, link: &Link) -> Text {
         match &self.own_id {

@@ -12,7 +12,7 @@ use crate::host::{Exchange, Host, Millis, Reuse};
 use crate::json::{self, Object};
 use crate::protocol::error::code;
 use crate::protocol::{self, Era, Error, IMPLEMENTATION, Version, id};
-use crate::table::{Class, Key, Terms};
+use crate::table::{Key, Terms};
 use crate::{metrics, wait};
 
 /// How long a backend's era is taken as known, for callers that have no link yet.
@@ -116,9 +116,7 @@ impl<H: Host> Channel<'_, H> {
             }
             _ => return Ok(None),
         };
-        host.table(|table| {
-            table.put(key, &era, Terms { class: Class::Cache, owner: [0; 3], lifetime: VERDICT_LIFETIME })
-        });
+        host.table(|table| table.put(key, &era, Terms::shared(VERDICT_LIFETIME)));
         Ok(Some(era))
     }
 
