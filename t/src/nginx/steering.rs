@@ -1,36 +1,33 @@
 //! Clients that reach one chosen worker. The kernel picks a worker for each connection by chance.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 
 use super::Nginx;
-use crate::Client;
+use crate::{Client, Port};
 
 /// Answers with nothing but the name of its worker.
 pub(super) const PROBE: &str = "/_which_worker";
 
 impl Nginx {
     /// A copy of `client` for each of the current [`workers`](Self::workers), which reaches that one alone.
-    pub async fn at_each_worker(&self, client: &Client) -> Vec<Client> {
+    pub fn at_each_worker(&self, client: &Client) -> Vec<Client> {
         let path = client.url().strip_prefix(&self.url("")).expect("a client of this nginx");
-        let mut clients = Vec::new();
-        for worker in self.workers() {
-            clients.push(client.at(format!("http://{}{path}", relay(self.address(), worker).await)));
-        }
-        clients
+        let steer = |worker| client.at(format!("http://{}{path}", relay(self.address(), worker)));
+        self.workers().into_iter().map(steer).collect()
     }
 
-    pub async fn at_both_workers(&self, client: &Client) -> [Client; 2] {
-        self.at_each_worker(client).await.try_into().ok().expect("two workers")
+    pub fn at_both_workers(&self, client: &Client) -> [Client; 2] {
+        self.at_each_worker(client).try_into().ok().expect("two workers")
     }
 }
 
 /// An address whose connections all go on to `worker`.
-async fn relay(nginx: SocketAddr, worker: u32) -> SocketAddr {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.expect("a free loopback port");
-    let address = listener.local_addr().expect("a bound socket has an address");
+fn relay(nginx: SocketAddr, worker: u32) -> SocketAddr {
+    let port = Port::reserve();
+    let listener = port.listen();
     tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             tokio::spawn(
@@ -38,7 +35,7 @@ async fn relay(nginx: SocketAddr, worker: u32) -> SocketAddr {
             );
         }
     });
-    address
+    port.address()
 }
 
 async fn connect(nginx: SocketAddr, worker: u32) -> TcpStream {

@@ -52,12 +52,12 @@ async fn connections_that_fell_idle_at_different_times_are_all_closed() {
     let gate = both_arrived.clone();
     let backend = Mock::mcp(move |request| {
         let pause = Duration::from_millis(if request.json()["params"]["name"] == "count" { 100 } else { 0 });
-        let (reply, opened) = (request.text_result("done"), gate.opened());
+        let reply = request.text_result("done");
         Reply::later(async move {
-            opened.await;
             tokio::time::sleep(pause).await;
             reply
         })
+        .after(&gate)
     });
     let gateway = Site::over(&backend).http("mcp_keepalive_timeout 300ms;").start().await;
     let alice = gateway.session("alice").await;

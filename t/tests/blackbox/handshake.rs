@@ -152,7 +152,7 @@ async fn ten_first_calls_at_once_across_workers_open_one_backend_session() {
     let gateway = Site::over(&backend).workers(4).start().await;
     let alice = gateway.session("alice").await;
     gateway.registry.validate.take_requests();
-    let clients = gateway.at_each_worker(&alice).await;
+    let clients = gateway.at_each_worker(&alice);
     let calls = clients.iter().cycle().take(10).map(|alice| alice.run("echo"));
 
     let (responses, ()) = tokio::join!(join_all(calls), async {

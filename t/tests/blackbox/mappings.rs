@@ -14,7 +14,7 @@ async fn let_an_edit_apply() {
 }
 
 async fn assert_every_worker_lists(gateway: &Gateway, client: &Client, tools: &[&str]) {
-    for client in gateway.at_each_worker(client).await {
+    for client in gateway.at_each_worker(client) {
         assert_eq!(client.tool_names().await, tools);
     }
 }

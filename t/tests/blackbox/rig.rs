@@ -45,7 +45,7 @@ async fn a_stopped_peer_refuses_connections_until_it_resumes() {
 #[tokio::test]
 async fn a_steered_client_reaches_its_own_worker_alone() {
     let nginx = Nginx::start(Config::new().workers(3).server("return 204;")).await;
-    let clients = nginx.at_each_worker(&nginx.client_at("/")).await;
+    let clients = nginx.at_each_worker(&nginx.client_at("/"));
 
     for (client, worker) in clients.iter().zip(nginx.workers()).cycle().take(30) {
         assert_eq!(client.get().await.worker(), worker);

@@ -135,7 +135,7 @@ async fn a_worker_killed_while_it_holds_the_zones_lock_hangs_nobody() {
     });
     join(load, kills).await;
 
-    for client in nginx.at_each_worker(&client).await {
+    for client in nginx.at_each_worker(&client) {
         assert_eq!(client.run("echo").await.text(), "{}");
     }
 }

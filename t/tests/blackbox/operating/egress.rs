@@ -96,7 +96,7 @@ async fn a_cached_credential_serves_every_worker_and_session_even_while_the_vend
 
     vend.stop().await;
 
-    for alice in nginx.at_each_worker(&session(&nginx, "alice").await).await {
+    for alice in nginx.at_each_worker(&session(&nginx, "alice").await) {
         assert_eq!(credential(&alice, "whoami", &backend).await, "Bearer key-of-alice/a");
     }
 }

@@ -170,7 +170,7 @@ async fn a_change_that_the_backend_announces_ends_the_cached_list_in_every_worke
     let backend = offering(&["old"]);
     let nginx = Nginx::start(over(&backend, "mcp_list_cache 1h;").workers(2)).await;
     let alice = session(&nginx, "alice").await;
-    for alice in nginx.at_each_worker(&alice).await {
+    for alice in nginx.at_each_worker(&alice) {
         assert_eq!(alice.tool_names().await, ["old"]);
     }
 
@@ -186,7 +186,7 @@ async fn a_change_that_the_backend_announces_ends_the_cached_list_in_every_worke
     changed.open();
 
     assert_eq!(stream.next_message().await["method"], expected);
-    for alice in nginx.at_each_worker(&alice).await {
+    for alice in nginx.at_each_worker(&alice) {
         assert_eq!(alice.tool_names().await, ["new"]);
     }
 }

@@ -42,7 +42,7 @@ async fn requests_are_summed_over_workers_and_kept_over_a_reload() {
     let (alice, mut calls) = (client(&nginx, "alice").stateless(), 0);
 
     for _ in 0..2 {
-        for alice in nginx.at_each_worker(&alice).await {
+        for alice in nginx.at_each_worker(&alice) {
             alice.run("whoami").await.text();
             calls += 1;
         }

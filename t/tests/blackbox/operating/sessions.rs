@@ -11,7 +11,7 @@ async fn a_session_and_its_backend_state_outlive_reloads_in_every_worker() {
     let alice = session(&nginx, "alice").await;
 
     for round in 0..3 {
-        for (count, alice) in (2 * round + 1..).zip(nginx.at_both_workers(&alice).await) {
+        for (count, alice) in (2 * round + 1..).zip(nginx.at_both_workers(&alice)) {
             assert_eq!(alice.run("count").await.text(), format!("a:{count}"));
         }
         nginx.reload().await;

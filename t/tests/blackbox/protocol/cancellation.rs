@@ -75,7 +75,7 @@ async fn a_finished_call_is_not_cancelled(client: Era, backend: Era) {
 async fn a_cancellation_may_arrive_at_another_worker(backend: Era) {
     let peer = Peer::new("a", backend);
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
-    let [here, there] = router.at_both_workers(&router.client(Session).await).await;
+    let [here, there] = router.at_both_workers(&router.client(Session).await);
     let (_stream, call) = peer.start_call(&here).await;
 
     cancel(&there, json!(7)).await;

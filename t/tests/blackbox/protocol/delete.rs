@@ -16,7 +16,7 @@ async fn it_ends_the_session_at_every_worker_and_every_session_backend() {
 
     assert!([200, 204].contains(&caller.delete().await.status));
 
-    for caller in router.at_each_worker(&caller).await {
+    for caller in router.at_each_worker(&caller) {
         caller.run("a_whoami").await.assert_refused(404);
     }
     assert_eq!(caller.delete().await.status, 404);

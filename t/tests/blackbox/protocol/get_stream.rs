@@ -44,7 +44,7 @@ async fn a_changed_list_is_fetched_anew_by_every_worker(backend: Era) {
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
     let caller = router.client(Session).await;
     let assert_listed_everywhere = async |names: &[&str]| {
-        for caller in router.at_each_worker(&caller).await {
+        for caller in router.at_each_worker(&caller) {
             assert_eq!(caller.tool_names().await, names);
         }
     };
@@ -78,7 +78,7 @@ async fn a_subscription_made_before_the_stream_brings_updates(backend: Era) {
 async fn a_subscription_made_at_any_worker_joins_the_open_stream(backend: Era) {
     let peer = Peer::new("a", backend);
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
-    let callers = router.at_both_workers(&router.client(Session).await).await;
+    let callers = router.at_both_workers(&router.client(Session).await);
     let mut stream = callers[0].get().await;
     peer.wait_for_listeners(1).await;
 

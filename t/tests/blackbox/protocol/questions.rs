@@ -106,7 +106,7 @@ async fn the_answer_may_arrive_at_another_worker() {
     let peer = Peer::new("a", Session);
     let router = Router::start(Router::config(&[&peer], "").workers(2)).await;
     let caller = router.client_with(Session, capabilities()).await;
-    let [here, there] = router.at_both_workers(&caller).await;
+    let [here, there] = router.at_both_workers(&caller);
     let (mut stream, call) = peer.start_call(&here).await;
 
     call.ask(&json!(1), "roots/list", json!({}));
