@@ -11,6 +11,7 @@ mod journey;
 mod limits;
 mod matrix;
 mod smuggling;
+mod wire;
 mod workers;
 
 use bytes::Bytes;

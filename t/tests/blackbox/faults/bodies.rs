@@ -3,11 +3,10 @@
 use std::io;
 
 use futures_util::stream;
-use mcp_router_tests::{Client, Gateway, Mapping, Registry, Site, eventually, in_time, line};
+use mcp_router_tests::{Client, Mapping, Site, eventually, line};
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
+use super::wire::Wire;
 use super::{OLD_HTTP2_SPELLING, echoing, http2, idle_descriptors, until_descriptors_are_back};
 
 fn call(arguments: &Value) -> Value {
@@ -75,46 +74,13 @@ async fn a_body_can_be_pretty_printed_and_start_with_a_byte_order_mark() {
     }
 }
 
-/// A connection on which a test writes HTTP itself, in one of alice's sessions.
-struct Wire {
-    socket: TcpStream,
-    session: String,
-}
-
-impl Wire {
-    async fn open(gateway: &Gateway) -> Self {
-        let session = gateway.session("alice").await.session_id().to_owned();
-        let socket = TcpStream::connect(gateway.address()).await.unwrap();
-        socket.set_nodelay(true).unwrap();
-        Self { socket, session }
-    }
-
-    fn head(&self, version: &str, headers: &str) -> String {
-        let (token, session) = (Registry::token("alice"), &self.session);
-        format!(
-            "POST /virtual/dev/mcp HTTP/{version}\r\nHost: gateway\r\nAuthorization: Bearer {token}\r\n\
-            Mcp-Session-Id: {session}\r\n{headers}\r\n\r\n"
-        )
-    }
-
-    async fn write(&mut self, bytes: impl AsRef<[u8]>) {
-        self.socket.write_all(bytes.as_ref()).await.unwrap();
-    }
-
-    async fn read_until(&mut self, end: &str) -> String {
-        let mut bytes = Vec::new();
-        while !bytes.ends_with(end.as_bytes()) {
-            let byte = in_time(end, self.socket.read_u8()).await;
-            bytes.push(byte.unwrap_or_else(|_| panic!("no {end} in {}", bytes.escape_ascii())));
-        }
-        String::from_utf8(bytes).unwrap()
-    }
-
-    async fn assert_answer(&mut self, marker: &str) {
-        let response = self.read_until(marker).await;
-        assert_eq!(response.matches("HTTP/1.1 ").count(), 1, "{response}");
-        assert!(response.contains("HTTP/1.1 200 ") && response.contains(r#""result""#), "{response}");
-    }
+async fn assert_echoed(wire: &mut Wire, arguments: &Value) {
+    let result = wire.result().await;
+    assert!(
+        result["content"][0]["text"].as_str() == Some(&arguments.to_string()),
+        "{:.200}",
+        result.to_string()
+    );
 }
 
 #[tokio::test]
@@ -122,26 +88,27 @@ async fn one_connection_carries_continued_trickled_pipelined_and_old_requests() 
     let backend = echoing();
     let gateway = Site::over(&backend).start().await;
     let mut wire = Wire::open(&gateway).await;
-    let body = |marker: &str| call(&json!({"marker": marker})).to_string();
+    let marked = |marker: &str| json!({"marker": marker});
+    let body = |marker| call(&marked(marker)).to_string();
     let sized = |marker| format!("Content-Length: {}", body(marker).len());
 
     wire.write(wire.head("1.1", &format!("Expect: 100-continue\r\n{}", sized("continued")))).await;
-    assert_eq!(wire.read_until("\r\n\r\n").await, "HTTP/1.1 100 Continue\r\n\r\n");
+    assert_eq!(wire.response_head().await, ["HTTP/1.1 100 Continue"]);
     wire.write(body("continued")).await;
-    wire.assert_answer("continued").await;
+    assert_echoed(&mut wire, &marked("continued")).await;
 
     wire.write(wire.head("1.1", "Transfer-Encoding: chunked")).await;
     for letter in body("trickled").chars() {
         wire.write(format!("1;extension\r\n{letter}\r\n")).await;
     }
     wire.write("0\r\nTrailer: 1\r\n\r\n").await;
-    wire.assert_answer("trickled").await;
+    assert_echoed(&mut wire, &marked("trickled")).await;
 
     let requests = [("1.1", "first"), ("1.1", "second"), ("1.0", "old")];
     wire.write(requests.map(|(version, marker)| wire.head(version, &sized(marker)) + &body(marker)).concat())
         .await;
     for (_, marker) in requests {
-        wire.assert_answer(marker).await;
+        assert_echoed(&mut wire, &marked(marker)).await;
     }
     assert_eq!(backend.count("tools/call"), 5);
 }
@@ -156,16 +123,17 @@ async fn a_body_that_spans_two_buffers_stays_whole_for_nginx_and_spares_the_next
 
     // Each starts in the buffer of its headers, and doesn't fit there.
     let numbers: String = (0..20_000).map(|number| format!("{number} ")).collect();
-    let [sized, chunked] =
-        ["sized", "chunked"].map(|marker| call(&json!({"a": numbers, "z": marker})).to_string());
+    let arguments = ["sized", "chunked"].map(|marker| json!({"a": numbers, "z": marker}));
+    let [sized, chunked] = arguments.each_ref().map(|arguments| call(arguments).to_string());
     let requests = [
         wire.head("1.1", &format!("Content-Length: {}", sized.len())) + &sized,
         wire.head("1.1", "Transfer-Encoding: chunked")
             + &format!("{:x}\r\n{chunked}\r\n0\r\n\r\n", chunked.len()),
     ];
-    for request in requests {
+    for (request, arguments) in requests.into_iter().zip(&arguments) {
         wire.write(request + &wire.head("1.1", "Content-Length: 24") + r#"{"id":2,"method":"ping"}"#).await;
-        assert!(wire.read_until(r#""id":2,"result":{}}"#).await.contains(&numbers));
+        assert_echoed(&mut wire, arguments).await;
+        assert_eq!(wire.result().await, json!({}));
     }
 
     let is_logged = |body: &str| gateway.read("body.log").lines().any(|line| line == body);
@@ -192,8 +160,7 @@ async fn a_body_that_never_ends_properly_runs_nothing_and_leaves_nothing() {
     ] {
         let mut wire = Wire::open(&gateway).await;
         wire.write(wire.head("1.1", headers) + &body).await;
-        wire.socket.shutdown().await.unwrap();
-        _ = in_time("nginx to close", wire.socket.read_to_end(&mut Vec::new())).await;
+        wire.hang_up().await;
     }
 
     until_descriptors_are_back(&gateway, idle, "the clients left").await;
