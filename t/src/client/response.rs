@@ -69,7 +69,7 @@ impl Stream {
 
     /// Reads to the end. The response includes what was read before.
     pub async fn finish(mut self) -> Response {
-        while self.read().await {}
+        in_time("the end of the response", async { while self.read().await {} }).await;
         self.so_far
     }
 }

@@ -16,8 +16,10 @@ mod workers;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
-use mcp_router_tests::{Client, Config, Mock, Nginx, Reply, Request, eventually};
+use mcp_router_tests::{Client, Config, Mock, Nginx, Reply, Request, eventually, in_time};
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 const MEGABYTE: usize = 1 << 20;
 
@@ -83,10 +85,11 @@ async fn metrics(nginx: &Nginx) -> String {
 
 /// The descriptors of workers that have started, and serve nobody.
 async fn idle_descriptors(nginx: &Nginx) -> usize {
-    // An answer shows that the worker has started, and the end of its connection that it has let go of that.
-    let mut socket = tokio::net::TcpStream::connect(nginx.address()).await.unwrap();
-    tokio::io::AsyncWriteExt::write_all(&mut socket, b"not a request of any version\r\n\r\n").await.unwrap();
-    _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
+    // The end of a connection shows that the worker has started, and has let go of it. Not so after a response,
+    // when nginx may linger with one direction closed.
+    let mut socket = TcpStream::connect(nginx.address()).await.unwrap();
+    socket.shutdown().await.unwrap();
+    _ = in_time("nginx to close", socket.read_to_end(&mut Vec::new())).await;
     nginx.descriptors()
 }
 
