@@ -6,6 +6,7 @@ mod connection;
 mod reply;
 mod request;
 
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -39,6 +40,7 @@ struct Shared {
     requests: Mutex<Vec<Request>>,
     accepted: AtomicUsize,
     open: AtomicUsize,
+    reset: AtomicUsize,
 }
 
 impl Mock {
@@ -83,6 +85,7 @@ impl Mock {
             requests: Mutex::default(),
             accepted: AtomicUsize::new(0),
             open: AtomicUsize::new(0),
+            reset: AtomicUsize::new(0),
         };
         let mock = Self { port, shared: Arc::new(shared), running: Mutex::default() };
         mock.resume();
@@ -189,6 +192,11 @@ impl Mock {
     pub fn open_connections(&self) -> usize {
         self.shared.open.load(Ordering::Relaxed)
     }
+
+    /// How many connections the other side has reset.
+    pub fn reset_connections(&self) -> usize {
+        self.shared.reset.load(Ordering::Relaxed)
+    }
 }
 
 impl Drop for Mock {
@@ -215,12 +223,15 @@ impl Shared {
 }
 
 async fn accept(listener: Arc<TcpListener>, shared: Arc<Shared>, stop: Gate) {
-    let mut connections = JoinSet::new();
+    let mut connections = JoinSet::<io::Result<()>>::new();
     loop {
         tokio::select! {
             biased;
             () = stop.opened() => break,
-            Some(_) = connections.join_next() => {}
+            Some(ended) = connections.join_next() => {
+                let was_reset = matches!(ended, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionReset);
+                shared.reset.fetch_add(was_reset.into(), Ordering::Relaxed);
+            }
             Ok((socket, _)) = listener.accept() => {
                 let number = shared.accepted.fetch_add(1, Ordering::Relaxed);
                 connections.spawn(connection::serve(socket, number, shared.clone()));

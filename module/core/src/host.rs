@@ -164,6 +164,7 @@ pub enum Reuse<'a> {
     Avoid(&'a [u64]),
     /// Not the one that was just used, so that new sessions land on different replicas.
     Spread,
+    Never,
 }
 
 /// Why an exchange brought no whole response. Reads after the peer's name.

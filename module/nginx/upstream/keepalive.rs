@@ -131,6 +131,7 @@ impl Group {
                     (idle.iter().rposition(|idle| !tried.contains(&idle.number)), is_new)
                 }
                 Reuse::Spread => ((idle.len() >= SPREAD).then_some(0), false),
+                Reuse::Never => (None, false),
             };
             if offered.is_some() && prefers_offered {
                 return offered;
@@ -183,7 +184,7 @@ impl Group {
             idle.push_back(Idle { connection: kept, number: (*connection).number as _, expires });
             self.pinned().expiry.schedule(expires, true);
             if let Some(oldest) = (idle.len() > MAX_IDLE).then(|| idle.pop_front()).flatten() {
-                close(oldest.connection.as_ptr());
+                reset(oldest.connection.as_ptr());
             }
             drop(idle);
             if (*read).ready() != 0 {
@@ -237,6 +238,20 @@ unsafe fn set_log(connection: *mut ngx_connection_t, log: *mut ngx_log_t) {
         let connection = &mut *connection;
         (connection.log, (*connection.read).log, (*connection.write).log, (*connection.pool).log) =
             (log, log, log, log);
+    }
+}
+
+/// Closes without TIME_WAIT. Searches for many lost sessions would otherwise use up the local ports.
+///
+/// # Safety
+/// As for [`close`].
+unsafe fn reset(connection: *mut ngx_connection_t) {
+    let at_once = linger { l_onoff: 1, l_linger: 0 };
+    // SAFETY: by the contract. The size is that of the option's value.
+    unsafe {
+        let (value, size) = (ptr::from_ref(&at_once).cast(), size_of::<linger>() as _);
+        setsockopt((*connection).fd, SOL_SOCKET as _, SO_LINGER as _, value, size);
+        close(connection);
     }
 }
 

@@ -56,6 +56,7 @@ impl Peers {
             Reuse::Avoid(tried) => Reuse::Avoid(pool.copy(tried)?),
             Reuse::Prefer(connection) => Reuse::Prefer(connection),
             Reuse::Spread => Reuse::Spread,
+            Reuse::Never => Reuse::Never,
             Reuse::Any => Reuse::Any,
         };
         let wanted = match outgoing.replica {

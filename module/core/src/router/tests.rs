@@ -29,8 +29,12 @@ fn router(egress_cache: u64) -> Rc<Router> {
                 upstream_url: format!("http://{name}"),
                 cache: None,
             };
-            let backend =
-                Backend { location: location(name), egress: Some(egress), forwarding: Default::default() };
+            let backend = Backend {
+                location: location(name),
+                egress: Some(egress),
+                forwarding: Default::default(),
+                hides_replicas: false.into(),
+            };
             (format!("/{name}"), Ok(Rc::new(backend)))
         })
         .into();

@@ -167,23 +167,34 @@ impl<'a, H: Host> Channel<'a, H> {
         let mut reuse = account.router.worker.hints.get(self.slot.key);
         loop {
             let (exchange, rejection) = self.attempt(post, reuse).await?;
-            match rejection {
-                None => {
-                    self.learn_route(&exchange);
-                    return Ok(Sent::Accepted(exchange));
+            let Some(rejection) = rejection else {
+                if !tried.is_empty() && self.link.replica.as_deref() == Some(exchange.replica()) {
+                    self.access.backend.hides_replicas.set(true);
                 }
-                Some(rejection)
-                    if tried.len() < account.settings().session_retries
-                        && self.missed_session(post, &rejection) =>
-                {
-                    // If another replica answered, the pinned one is gone.
-                    self.link.replica.take_if(|pinned| pinned != exchange.replica());
-                    metrics::RETRIES.count(account.host, [&account.router.id, self.location()]);
-                    tried.push(exchange.connection());
-                    reuse = Reuse::Avoid(&tried);
-                }
-                Some(rejection) => return Ok(Sent::Rejected(rejection)),
-            }
+                self.learn_route(&exchange);
+                return Ok(Sent::Accepted(exchange));
+            };
+            tried.push(exchange.connection());
+            let Some(next) = self.next_try(&tried).filter(|_| self.missed_session(post, &rejection)) else {
+                return Ok(Sent::Rejected(rejection));
+            };
+            // If another replica answered, the pinned one is gone.
+            self.link.replica.take_if(|pinned| pinned != exchange.replica());
+            metrics::RETRIES.count(account.host, [&account.router.id, self.location()]);
+            reuse = next;
+        }
+    }
+
+    /// Behind a balancer only a new connection is a fair draw: the idle ones can all be the misses of earlier
+    /// searches, while those that hit are busy or closed.
+    fn next_try<'t>(&self, tried: &'t [u64]) -> Option<Reuse<'t>> {
+        let retries = self.account().settings().session_retries;
+        let (idle, new) =
+            if self.access.backend.hides_replicas.get() { (retries / 2, retries) } else { (retries, 0) };
+        if tried.len() <= idle {
+            Some(Reuse::Avoid(tried))
+        } else {
+            (tried.len() <= idle + new).then_some(Reuse::Never)
         }
     }
 
