@@ -244,11 +244,10 @@ impl Reader {
         if before < self.base + self.held.len() {
             self.scan()?;
         }
-        if matches!(self.expect, Expect::Nothing) {
-            return Ok(Some(Step::Message));
-        }
         let size = self.cursor - self.message.start;
-        if self.message.in_result && size > HOLD.min(self.limit / 2) && self.cursor > before {
+        if matches!(self.expect, Expect::Nothing) && (size <= self.limit || self.message.result.is_some()) {
+            Ok(Some(Step::Message))
+        } else if self.message.in_result && size > HOLD.min(self.limit / 2) && self.cursor > before {
             Ok(Some(Step::LargeResult))
         } else if size > self.limit {
             Err(Unreadable::TooLarge)
@@ -515,9 +514,16 @@ mod tests {
     }
 
     #[test]
-    fn other_messages_have_a_limit() {
+    fn other_messages_have_a_limit_however_they_arrive() {
         let stream = format!(r#"{{"method":"m","params":{{"data":"{}"}}}}"#, "x".repeat(5000));
-        assert_eq!(relay(&stream, 100, 1000), Err(Unreadable::TooLarge));
+        for size in [100, stream.len()] {
+            assert_eq!(
+                relay(&stream, size, stream.len() - 1),
+                Err(Unreadable::TooLarge),
+                "in pieces of {size}"
+            );
+            assert!(relay(&stream, size, stream.len()).is_ok(), "in pieces of {size}");
+        }
     }
 
     #[test]
