@@ -27,6 +27,8 @@ async function visit(prefix: string) {
   const read = async (uri: string) => textOf((await client.readResource({ uri })).contents[0]);
 
   const whoami = await call("whoami");
+  // Before any change is announced: the SDK drops a list that a notice overtakes, and this call needs one.
+  const echo = await call("echo", { text: " Grüße, 世界" });
   const [label, backendEra] = whoami.split(" ");
   const prompt = { type: "ref/prompt" as const, name: `${prefix}visit` };
 
@@ -40,7 +42,7 @@ async function visit(prefix: string) {
 
   return {
     whoami,
-    echo: await call("echo", { text: " Grüße, 世界" }),
+    echo,
     add: (await client.callTool({ name: `${prefix}add`, arguments: { a: 2, b: 3 } })).structuredContent,
     ask: backendEra === era ? await call("ask") : null,
     hang: await call("await_cancel"),

@@ -1,6 +1,8 @@
 //! nginx.conf and the files beside it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -139,5 +141,8 @@ fn append(level: &mut String, directives: &str) {
 
 pub(super) fn write_file(path: &Path, content: &[u8]) {
     fs::create_dir_all(path.parent().expect("a path below the prefix")).expect("creating a folder");
-    fs::write(path, content).expect("writing a file");
+    // Emptying a file first can wait for the disk, and nginx would see it empty for that long.
+    let mut file =
+        File::options().write(true).create(true).truncate(false).open(path).expect("opening a file");
+    file.write_all(content).and_then(|()| file.set_len(content.len() as u64)).expect("writing a file");
 }

@@ -315,6 +315,6 @@ async fn the_cache_has_a_bound_however_many_sessions_list() {
         assert!(gateway.session("alice").await.list_tools().await.body.len() > MEGABYTE);
     }
 
-    let growth = gateway.peak_memory() - before;
+    let growth = gateway.peak_memory().saturating_sub(before);
     assert!(growth < 150 * MEGABYTE || !gateway.memory_is_measurable(), "the worker grew by {growth} bytes");
 }

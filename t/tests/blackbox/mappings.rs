@@ -10,7 +10,10 @@ use serde_json::json;
 
 /// The time within which an edit is promised to apply. These tests sleep, since it is the time that they test.
 async fn let_an_edit_apply() {
-    tokio::time::sleep(stretched(Duration::from_secs(1))).await;
+    // In steps, so that a pause of the whole machine uses up only one.
+    for _ in 0..10 {
+        tokio::time::sleep(stretched(Duration::from_millis(100))).await;
+    }
 }
 
 async fn assert_every_worker_lists(gateway: &Gateway, client: &Client, tools: &[&str]) {

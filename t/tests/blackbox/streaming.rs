@@ -225,7 +225,7 @@ async fn a_50_mb_reply_streams_in_constant_memory() {
         assert_eq!(response.text().len(), 50 * MEGABYTE);
     }
 
-    let growth = gateway.peak_memory() - before;
+    let growth = gateway.peak_memory().saturating_sub(before);
     assert!(growth < 8 * MEGABYTE || !gateway.memory_is_measurable(), "the worker grew by {growth} bytes");
 }
 
