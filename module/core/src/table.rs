@@ -16,6 +16,9 @@ const PAGE_SIZE: usize = 16 * 1024;
 const SLOTS: usize = 128;
 const DATA_SIZE: usize = PAGE_SIZE - 8 - SLOTS * (1 + size_of::<Slot>());
 
+/// Of a page, in records. Each 256 bytes count as one more.
+const FAIR_SHARE: usize = 8;
+
 /// The largest value. About half a page, so that one record never clears a page of all others.
 pub(crate) const MAX_VALUE: usize = 6000;
 
@@ -154,13 +157,15 @@ impl Page {
     }
 
     /// What can be fetched again, or else the longest idle record of the user who holds most of this page.
+    /// Fair shares count as equal, or a large record in use would go before a small idle one.
     fn victim(&self) -> Option<usize> {
         let mut shares = foldhash::HashMap::<Owner, usize>::default();
         for (_, slot) in self.taken() {
             *shares.entry(slot.owner).or_default() += 1 + usize::from(slot.length) / 256;
         }
         let rank = |slot: &Slot| {
-            (slot.class == Class::Cache as u8, shares[&slot.owner], std::cmp::Reverse(slot.expires))
+            let share = shares[&slot.owner].max(FAIR_SHARE);
+            (slot.class == Class::Cache as u8, share, std::cmp::Reverse(slot.expires))
         };
         self.taken().max_by_key(|(_, slot)| rank(slot)).map(|(index, _)| index)
     }
@@ -339,6 +344,21 @@ mod tests {
             assert!((1..=20).all(|user| table.bytes(Key(2, user), None).is_some()), "size {size}");
             assert!(table.bytes(Key(3, 999), None).is_some());
         }
+    }
+
+    #[test]
+    fn among_modest_users_a_full_page_drops_the_longest_idle_record() {
+        let mut memory = vec![0; Table::PAGE_WORDS];
+        let in_use = [(Key(1, 1), 1000), (Key(1, 2), 100)];
+        for (key, size) in in_use {
+            Table::new(&mut memory, 0).put_bytes(key, &vec![0; size], terms(Class::Session, 0));
+        }
+        for user in 1..=255 {
+            let mut table = Table::new(&mut memory, user.into());
+            table.put_bytes(Key(2, user.into()), &[0; 100], terms(Class::Session, user));
+            assert!(in_use.iter().all(|(key, _)| table.bytes(*key, Some(1000)).is_some()), "user {user}");
+        }
+        assert!(Table::new(&mut memory, 255).bytes(Key(2, 1), None).is_none());
     }
 
     #[test]
