@@ -10,7 +10,7 @@ use super::resolve::{self, Target};
 use super::{access, cancel, consent, params};
 use crate::catalog::Catalog;
 use crate::catalog::listing::Kind;
-use crate::host::{Exchange, Host};
+use crate::host::{Exchange, Host, Millis};
 use crate::protocol::request::{self, Request};
 use crate::protocol::{Era, Error, Fault, id};
 use crate::session::{Channel, Conversation, Sent};
@@ -18,6 +18,8 @@ use crate::wait;
 
 /// How often a backend can put a session client's request off with a bare `requestState`.
 const MAX_ROUNDS: usize = 16;
+/// Most calls are sent this soon, and are spared the look for a cancellation.
+const BRIEF_WAIT: Millis = 2;
 
 pub(super) async fn route<H: Host>(cx: &Context<'_, H>, request: &Request<'_>) -> Result<(), Error> {
     let catalog = cx.catalog()?;
@@ -88,7 +90,7 @@ async fn forward<H: Host>(
         }
         _ => Vec::new(),
     };
-    if channel.was_cold || backend.egress.is_some() {
+    if channel.was_cold || backend.egress.is_some() || cx.host.now() > cx.started + BRIEF_WAIT {
         // The client may have cancelled while we waited, and a backend can't cancel what it hasn't got yet.
         cancel::check(cx)?;
     }

@@ -13,7 +13,9 @@ use crate::wait;
 /// Most calls end sooner, and never touch the table for this.
 const FIRST_LOOK: Millis = 25;
 const NEXT_LOOK: Millis = 250;
-const MARK_LIFETIME: Millis = 10_000;
+const RUNNING_LIFETIME: Millis = 10_000;
+/// Outlasts a call's waits for the access check, the store, the vend, a handshake and a list.
+const CANCELLED_LIFETIME: Millis = 180_000;
 
 /// How long a call that must outlive its client may go on without one.
 const MAX_TIME_ALONE: Millis = 300_000;
@@ -45,7 +47,7 @@ pub(super) fn check<H: Host>(cx: &Context<'_, H>) -> Result<(), Error> {
 pub(super) async fn watch<H: Host>(cx: &Context<'_, H>, source: &Source) -> Result<(), Error> {
     wait::sleep(cx.host, FIRST_LOOK).await;
     let marks = cx.reply.id.and_then(|id| marks(cx, id));
-    let terms = cx.account.terms(Class::Cache, MARK_LIFETIME);
+    let terms = cx.account.terms(Class::Cache, RUNNING_LIFETIME);
     let mut alone_since = None;
     loop {
         if let Some([running, _]) = marks {
@@ -67,7 +69,7 @@ pub(super) async fn relay<H: Host>(cx: &Context<'_, H>, catalog: &Catalog, notif
         return;
     };
     let Some([running, cancelled]) = marks(cx, request_id) else { return };
-    let (now, terms) = (cx.host.now(), cx.account.terms(Class::State, MARK_LIFETIME));
+    let (now, terms) = (cx.host.now(), cx.account.terms(Class::State, CANCELLED_LIFETIME));
     let location: Option<String> = cx.host.table(|table| {
         table.put(cancelled, &now, terms);
         table.get(running, None)

@@ -1,6 +1,8 @@
 //! A session client cancels with a notification, a stateless one by leaving. Each backend hears it its own way.
 
-use mcp_router_tests::{Client, Gate, eventually};
+use std::time::Duration;
+
+use mcp_router_tests::{Client, Gate, Reply, eventually};
 use serde_json::{Value, json};
 
 use super::Era::{self, Session, Stateless};
@@ -191,4 +193,34 @@ async fn a_cancellation_before_the_backend_has_answered_cancels(backend: Era) {
     });
 
     assert!(response.status < 300 && !response.aborted, "{response:?}");
+}
+
+#[tokio::test]
+async fn a_call_that_its_cancellation_overtakes_never_runs() {
+    let peer = Peer::new("a", Session);
+    let gateway = site(&[&peer]).start().await;
+    let alice = gateway.session("alice").await;
+    alice.run("a_whoami").await.text();
+    let (reached, cancelled) = (Gate::new(), Gate::new());
+    let mut gates = Some((reached.clone(), cancelled.clone()));
+    gateway.registry.validate.tamper(move |_, reply| {
+        let Some((reached, cancelled)) = gates.take() else { return reply };
+        reached.open();
+        Reply::later(async move {
+            cancelled.opened().await;
+            // The router doesn't look for the cancellation of a call that has hardly waited.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            reply
+        })
+    });
+    let message = alice.message("tools/call", json!({"name": "a_whoami"}));
+
+    let (response, ()) = tokio::join!(alice.send(&message), async {
+        reached.opened().await;
+        cancel(&alice, message["id"].clone()).await;
+        cancelled.open();
+    });
+
+    response.assert_error(200, -32800);
+    assert_eq!(peer.count("tools/call"), 1);
 }
