@@ -1,8 +1,10 @@
 //! What an operator has registered, and the nginx config that follows from it.
 
+use std::fs;
+
 use super::{Gateway, Location, Mapping, Tool};
 use crate::registry::NGINX_SECRET;
-use crate::{Config, Egress, Mock, Nginx, Registry};
+use crate::{Config, Egress, Mock, Nginx, Registry, repository};
 
 /// Backends and virtual servers. The virtual server `dev` always exists.
 #[derive(Clone, Default)]
@@ -75,6 +77,13 @@ impl Site {
     pub fn router(mut self, directives: &str) -> Self {
         self.router.push_str(directives);
         self
+    }
+
+    /// Runs with a copy of registry.conf that has `new` in place of `old`.
+    pub fn edit_registry_conf(self, old: &str, new: &str) -> Self {
+        let text = fs::read_to_string(repository().join("nginx-conf/registry.conf")).expect("registry.conf");
+        assert!(text.contains(old), "registry.conf has no {old:?}");
+        self.configure(|config| config.file("mcp-router/registry.conf", text.replace(old, new)))
     }
 
     pub fn root_path(mut self, root_path: &str) -> Self {

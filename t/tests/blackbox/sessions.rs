@@ -1,18 +1,15 @@
 //! Client sessions: whose they are, where they are kept, and what they outlive.
 
-use std::fs;
 use std::time::Duration;
 
-use mcp_router_tests::{Backend, Client, Gateway, Reply, Row, Site, eventually, line, repository};
+use mcp_router_tests::{Backend, Client, Gate, Gateway, Reply, Row, Site, eventually, line};
 use serde_json::json;
 
 const LUA_SESSION: &str = "vs-0123456789abcdef0123456789abcdef";
 
 /// Gives registry.conf's `mcp_session_store` these parameters.
 fn with_store_times(site: Site, parameters: &str) -> Site {
-    let text = fs::read_to_string(repository().join("nginx-conf/registry.conf")).unwrap();
-    let text = text.replace("/_internal/sessions/;", &format!("/_internal/sessions/ {parameters};"));
-    site.configure(|config| config.file("mcp-router/registry.conf", text))
+    site.edit_registry_conf("/_internal/sessions/;", &format!("/_internal/sessions/ {parameters};"))
 }
 
 /// Makes one call, and waits until the store knows the backend session that it opened.
@@ -402,4 +399,33 @@ async fn a_session_in_use_stays_warm_through_a_failed_renewal() {
     })
     .await;
     assert_eq!(alice.run("count").await.text(), "a:2");
+}
+
+#[tokio::test]
+async fn the_store_ends_with_the_later_of_two_changes_whose_writes_cross() {
+    let backend = Backend::stateful("a");
+    let gateway = Site::over(&backend).start().await;
+    gateway.registry.grant_all_methods("alice");
+    let alice = gateway.session("alice").await;
+    let (store, key) = (&gateway.registry.store, format!("{}:mcp-router.v1", alice.session_id()));
+    let (sent, landed) = (Gate::new(), Gate::new());
+    let mut gates = Some((sent.clone(), landed.clone()));
+    store.intercept(move |request| {
+        let (sent, landed) = gates.take_if(|_| request.method == "PUT")?;
+        sent.open();
+        Some(Reply::json(200, json!({"status": "stored"})).after(&landed))
+    });
+    let set_level = async |level| alice.request("logging/setLevel", json!({"level": level})).await.result();
+
+    tokio::join!(set_level("debug"), async {
+        sent.opened().await;
+        set_level("error").await;
+        gateway.registry.edit_rows(|rows| {
+            let row = rows.get_mut(&key).unwrap();
+            row.value = row.value.replace("error", "debug");
+        });
+        landed.open();
+    });
+
+    assert!(gateway.registry.rows()[&key].value.contains(r#""log_level":"error""#));
 }

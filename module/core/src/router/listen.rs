@@ -57,9 +57,9 @@ fn digest<H: Host>(cx: &Context<'_, H>, subscriptions: &[Subscription]) -> [u8; 
 /// Waits until the session's stream, if it has one, serves all its subscriptions.
 async fn until_served<H: Host>(cx: &Context<'_, H>, session: &Session) {
     let key = presence_key(cx, session);
-    while let Some(wanted) = session.current_subscriptions(cx.host)
+    while let Some(wanted) = session.current_profile(cx.host)
         && let Some((_, served)) = cx.host.table(|table| table.get::<Presence>(key, None))
-        && served != digest(cx, &wanted)
+        && served != digest(cx, &wanted.subscriptions)
     {
         wait::sleep(cx.host, SHORTEST_TICK).await;
     }

@@ -138,9 +138,9 @@ impl Session {
         Box::pin(session.renew(account, age)).await
     }
 
-    /// The subscriptions that this node has for it now, if it still has the session.
-    pub(crate) fn current_subscriptions(&self, host: &impl Host) -> Option<Vec<Subscription>> {
-        host.table(|table| table.get::<Record>(self.key, None)).map(|record| record.profile.subscriptions)
+    /// The profile that this node has for it now, if it still has the session.
+    pub(crate) fn current_profile(&self, host: &impl Host) -> Option<Profile> {
+        host.table(|table| table.get::<Record>(self.key, None)).map(|record| record.profile)
     }
 
     /// Brings a session from the store into this node's table.
@@ -223,8 +223,12 @@ impl Session {
         change: impl FnOnce(&mut Profile),
     ) -> Result<Self, Error> {
         let session = self.edit(account, |record| change(&mut record.profile))?;
-        if let Some(store) = Store::of(account) {
-            store.put(&self.id, OUR_KEY, &session.record.profile).await?;
+        let Some(store) = Store::of(account) else { return Ok(session) };
+        let mut unstored = Some(session.record.profile.clone());
+        // This write may have landed after that of a later change.
+        while let Some(profile) = unstored {
+            store.put(&self.id, OUR_KEY, &profile).await?;
+            unstored = self.current_profile(account.host).filter(|current| *current != profile);
         }
         Ok(session)
     }
