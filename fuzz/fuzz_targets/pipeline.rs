@@ -21,7 +21,6 @@ fn router() -> Rc<Router> {
         location: Location { name: name.into(), handle: 0 },
         egress: None,
         forwarding: Default::default(),
-        hides_replicas: false.into(),
     };
     let backends: Backends = ["/a", "/b"].map(|name| (name.into(), Ok(Rc::new(backend(name))))).into();
     let mut catalog = Catalog::default();

@@ -131,6 +131,10 @@ unsafe fn steer(state: &'static State, request: Request) -> Result<(), Failure> 
         conf.set_cache(0);
         // Without `non_idempotent`, nginx tries another peer for a POST only if none of it was sent.
         conf.next_upstream = (NGX_HTTP_UPSTREAM_FT_ERROR | NGX_HTTP_UPSTREAM_FT_TIMEOUT) as _;
+        // Nor may a session's GET or DELETE stray to another replica. The request line has `method_name`.
+        if steering.peers.is_pinned() {
+            (*request.as_ptr()).method = NGX_HTTP_POST as _;
+        }
         // TLS sessions are kept for a peer, and another location may have verified it differently or not at all.
         if conf.ssl_verify == 1 {
             conf.ssl_session_reuse = 0;

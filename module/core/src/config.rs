@@ -1,6 +1,5 @@
 //! What the directives say, in the core's terms.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -20,8 +19,6 @@ pub struct Backend {
     pub location: Location,
     pub egress: Option<Egress>,
     pub forwarding: Forwarding,
-    /// This worker has seen one of its addresses turn a session away, and then know it.
-    pub hides_replicas: Cell<bool>,
 }
 
 /// A server's locations by name: a backend, or why that location can't be one.

@@ -167,6 +167,16 @@ pub enum Reuse<'a> {
     Never,
 }
 
+impl Reuse<'_> {
+    pub fn allows(self, connection: u64) -> bool {
+        match self {
+            Self::Avoid(tried) => !tried.contains(&connection),
+            Self::Never => false,
+            Self::Any | Self::Prefer(_) | Self::Spread => true,
+        }
+    }
+}
+
 /// Why an exchange brought no whole response. Reads after the peer's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {

@@ -9,6 +9,7 @@ mod handshake;
 mod hints;
 mod link;
 mod rejection;
+mod search;
 mod store;
 
 use std::rc::Rc;

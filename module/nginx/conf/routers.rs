@@ -123,7 +123,6 @@ impl<'a> Server<'a> {
                     .as_ref()
                     .map(|egress| Egress { cache: conf.own_egress_cache, ..egress.content.clone() }),
                 forwarding: forwarding(conf),
-                hides_replicas: false.into(),
             });
             (name.into(), backend.map(Rc::new))
         });

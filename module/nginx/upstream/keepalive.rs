@@ -125,13 +125,11 @@ impl Group {
                     None => (last, true),
                     found => (found, false),
                 },
-                Reuse::Avoid(tried) => {
-                    let is_new =
-                        offered.is_some_and(|offered| !tried.contains(&(offered.as_ref().number as _)));
-                    (idle.iter().rposition(|idle| !tried.contains(&idle.number)), is_new)
-                }
+                Reuse::Avoid(_) | Reuse::Never => (
+                    idle.iter().rposition(|idle| reuse.allows(idle.number)),
+                    offered.is_some_and(|offered| reuse.allows(offered.as_ref().number as _)),
+                ),
                 Reuse::Spread => ((idle.len() >= SPREAD).then_some(0), false),
-                Reuse::Never => (None, false),
             };
             if offered.is_some() && prefers_offered {
                 return offered;

@@ -85,6 +85,10 @@ impl Peers {
         self.origin.set(conf.addr());
     }
 
+    pub(super) fn is_pinned(&self) -> bool {
+        self.wanted.is_some()
+    }
+
     pub(super) fn replica(&self) -> &str {
         str::from_utf8(self.replica.get()).unwrap_or_default()
     }
@@ -152,17 +156,16 @@ unsafe extern "C" fn get(peer: *mut ngx_peer_connection_t, data: *mut c_void) ->
         if status != OK && status != DONE {
             return status;
         }
-        if status == DONE && verifies_tls(request) {
+        peers.replica.set(request.pool().join(&[(*(*peer).name).as_bytes()]).unwrap_or_default());
+        let group = Group::of(request, peers.origin.get(), peers.keepalive).filter(|_| peers.keepalive > 0);
+        // A group can keep an offer that the request doesn't want.
+        let is_unwanted = || group.is_none() && !peers.reuse.allows((*(*peer).connection).number as _);
+        if status == DONE && (verifies_tls(request) || is_unwanted()) {
             keepalive::close(std::mem::take(&mut (*peer).connection));
             (*peer).set_cached(0);
             status = OK;
         }
-        peers.replica.set(request.pool().join(&[(*(*peer).name).as_bytes()]).unwrap_or_default());
-        let Some(group) =
-            Group::of(request, peers.origin.get(), peers.keepalive).filter(|_| peers.keepalive > 0)
-        else {
-            return status;
-        };
+        let Some(group) = group else { return status };
         // With NGX_DONE, the upstream's own `keepalive` has offered a connection.
         let offered = ptr::NonNull::new((*peer).connection).filter(|_| status == DONE);
         let chosen = group.take(peers.reuse, offered, (*peer).log);

@@ -29,12 +29,8 @@ fn router(egress_cache: u64) -> Rc<Router> {
                 upstream_url: format!("http://{name}"),
                 cache: None,
             };
-            let backend = Backend {
-                location: location(name),
-                egress: Some(egress),
-                forwarding: Default::default(),
-                hides_replicas: false.into(),
-            };
+            let backend =
+                Backend { location: location(name), egress: Some(egress), forwarding: Default::default() };
             (format!("/{name}"), Ok(Rc::new(backend)))
         })
         .into();

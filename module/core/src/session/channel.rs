@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use super::rejection::Rejection;
+use super::search::Search;
 use super::{Account, Link, LinkSlot};
 use crate::Text;
 use crate::config::Backend;
@@ -163,19 +164,20 @@ impl<'a, H: Host> Channel<'a, H> {
 
     /// Sends on this session. On "unknown session", which proves that nothing ran, looks for the replica that has it.
     pub(crate) async fn send(&mut self, post: &Post<'_>) -> Result<Sent<H::Exchange>, Error> {
-        let (account, mut tried) = (self.account(), Vec::new());
+        let (account, mut search) = (self.account(), None::<Search<'_, H>>);
         let mut reuse = account.router.worker.hints.get(self.slot.key);
         loop {
             let (exchange, rejection) = self.attempt(post, reuse).await?;
             let Some(rejection) = rejection else {
-                if !tried.is_empty() && self.link.replica.as_deref() == Some(exchange.replica()) {
-                    self.access.backend.hides_replicas.set(true);
+                if let Some(search) = search {
+                    search.found(self.link.replica.as_deref() == Some(exchange.replica()));
                 }
                 self.learn_route(&exchange);
                 return Ok(Sent::Accepted(exchange));
             };
-            tried.push(exchange.connection());
-            let Some(next) = self.next_try(&tried).filter(|_| self.missed_session(post, &rejection)) else {
+            search = self.search_after(post, &rejection, search);
+            let Some(next) = search.as_mut().and_then(|search| search.after_miss(exchange.connection()))
+            else {
                 return Ok(Sent::Rejected(rejection));
             };
             // If another replica answered, the pinned one is gone.
@@ -185,17 +187,24 @@ impl<'a, H: Host> Channel<'a, H> {
         }
     }
 
-    /// Behind a balancer only a new connection is a fair draw: the idle ones can all be the misses of earlier
-    /// searches, while those that hit are busy or closed.
-    fn next_try<'t>(&self, tried: &'t [u64]) -> Option<Reuse<'t>> {
-        let retries = self.account().settings().session_retries;
-        let (idle, new) =
-            if self.access.backend.hides_replicas.get() { (retries / 2, retries) } else { (retries, 0) };
-        if tried.len() <= idle {
-            Some(Reuse::Avoid(tried))
-        } else {
-            (tried.len() <= idle + new).then_some(Reuse::Never)
+    /// Begins a search, goes on with it or ends it.
+    fn search_after(
+        &self,
+        post: &Post<'_>,
+        rejection: &Rejection,
+        search: Option<Search<'a, H>>,
+    ) -> Option<Search<'a, H>> {
+        let session = self.link.session.as_ref()?;
+        if self.missed_session(post, rejection) {
+            return search.or_else(|| Some(Search::for_session(self.slot, session)));
         }
+        if rejection.is_unknown_session() {
+            return search.or_else(|| Search::in_doubt(self.slot));
+        }
+        if !rejection.is_overload() {
+            search?.found(false);
+        }
+        None
     }
 
     /// One exchange, up to its status. An HTTP error is read whole.
@@ -208,7 +217,8 @@ impl<'a, H: Host> Channel<'a, H> {
         let mut exchange = start(host, self.access, &self.link, post, reuse);
         let mut status = wait::status(&mut exchange).await;
         if status == Err(Failure::Stale) && post.repeatable {
-            exchange = start(host, self.access, &self.link, post, reuse);
+            // The other idle connections may be as old.
+            exchange = start(host, self.access, &self.link, post, Reuse::Never);
             status = wait::status(&mut exchange).await;
         }
         match status {

@@ -99,6 +99,11 @@ impl Rejection {
         self.blames_session() || self.status == 404 && !self.addressed
     }
 
+    /// A rate limit or a proxy turned the request away, so the session's replica may not have seen it.
+    pub(crate) fn is_overload(&self) -> bool {
+        matches!(self.status, 429 | 502..=504) && !self.addressed
+    }
+
     pub(crate) fn blames_version(&self) -> bool {
         self.code() == Some(code::UNSUPPORTED_VERSION)
             || self.status == 400

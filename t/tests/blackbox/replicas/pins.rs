@@ -5,9 +5,8 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 use mcp_router_tests::{Backend, Balancing, Client, Kind, Mock, Reply, Script, Site, eventually, line};
 
+use super::LOST;
 use super::fleet::{Arrangement, Fleet, counted, upstream, upstream_location};
-
-const LOST: &str = "mcp_router: */_vs_backend_main*lost";
 
 async fn count(session: &Client) -> (usize, usize) {
     counted(&session.run("count").await.text())
@@ -234,4 +233,31 @@ async fn behind_a_balancer_of_connections_the_one_that_last_worked_is_preferred(
     // Chance alone would need three tries for each call.
     let tries = balancer.count("tools/call");
     assert!(tries <= 150, "120 calls took {tries} tries");
+}
+
+#[tokio::test]
+async fn a_get_on_a_connection_that_its_replica_closes_stays_with_that_replica() {
+    let fleet = Fleet::new(Arrangement::Upstream(""), Kind::Stateful).await;
+    let site = fleet.site.clone().edit_registry_conf("mcp_listen off;", "mcp_listen on;");
+    let gateway = site.http("mcp_keepalive_timeout 1m;").start().await;
+    gateway.registry.grant_all_methods("alice");
+    gateway.expect_log(line::UPSTREAM);
+    gateway.allow_log("upstream server temporarily disabled");
+    gateway.allow_log("mcp_router: a backend's changes are not being followed");
+    let alice = gateway.session("alice").await;
+    let (home, _) = count(&alice).await;
+    let mut closing = Some(Reply::raw().close());
+    fleet.replicas[home].intercept(move |request| closing.take_if(|_| request.method == "GET"));
+    let gets = || {
+        fleet
+            .replicas
+            .iter()
+            .map(|replica| replica.requests().iter().filter(|request| request.method == "GET").count())
+    };
+
+    let _stream = alice.get().await;
+    eventually("a second GET", async || gets().sum::<usize>() >= 2).await;
+
+    assert_eq!(gets().nth(home), Some(2));
+    assert_eq!(count(&alice).await, (home, 2));
 }

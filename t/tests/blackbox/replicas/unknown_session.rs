@@ -1,26 +1,13 @@
 //! "Unknown session": the one refusal that proves that a call did not run.
 
 use futures_util::future::join_all;
-use mcp_router_tests::{Gate, Mock, Reply, Script, Site, eventually, line};
+use mcp_router_tests::{Reply, Script, Site, line};
 use serde_json::json;
 
-const LOST: &str = "mcp_router: */_vs_backend_main*lost";
+use super::{LOST, miss, showing_its_session};
 
 fn rpc_error(status: u16, code: i64, message: &str) -> Reply {
     Reply::json(status, json!({"jsonrpc": "2.0", "id": null, "error": {"code": code, "message": message}}))
-}
-
-/// A backend whose every call gives the id of its session.
-fn showing_its_session() -> Mock {
-    Mock::mcp(|request| request.text_result(request.session().unwrap_or_default()))
-}
-
-/// Answers the next `times` requests with this method as a replica that doesn't have the session.
-fn miss(backend: &Mock, method: &'static str, times: usize) {
-    let mut misses = 0..times;
-    backend.intercept(move |request| {
-        (request.rpc_method() == method && misses.next().is_some()).then(|| Reply::status(404))
-    });
 }
 
 #[tokio::test]
@@ -96,72 +83,21 @@ async fn a_404_from_a_backend_without_sessions_is_not_retried() {
 }
 
 #[tokio::test]
-async fn a_call_is_tried_again_32_times_or_as_configured_before_its_session_is_given_up() {
-    for (directive, retries, longer) in
-        [("", 32, 48), ("mcp_session_retries 3;", 3, 4), ("mcp_session_retries 0;", 0, 0)]
-    {
+async fn a_call_is_tried_again_40_times_or_as_configured_before_its_session_is_given_up() {
+    for (directive, retries) in [("", 40), ("mcp_session_retries 4;", 5), ("mcp_session_retries 0;", 0)] {
         let backend = showing_its_session();
         let gateway = Site::over(&backend).router(directive).start().await;
-        gateway.expect_log(LOST);
         let alice = gateway.session("alice").await;
         alice.run("echo").await.text();
 
-        // A try that succeeds after a miss shows a balancer, behind which a search goes on for longer.
-        for (misses, session) in [(retries + 1, 2), (retries, 2), (longer, 2), (longer + 1, 3)] {
-            miss(&backend, "tools/call", misses);
-            let found = alice.run("echo").await.text();
-            assert_eq!(found, format!("mock-session-{session}"), "{misses} misses, {retries} retries");
-            assert_eq!(gateway.log_lines(LOST).len(), session - 1);
-        }
+        miss(&backend, "tools/call", retries);
+        assert_eq!(alice.run("echo").await.text(), "mock-session-1", "with {retries} retries");
+        assert!(gateway.log_lines(LOST).is_empty());
+
+        gateway.expect_log(LOST);
+        miss(&backend, "tools/call", retries + 1);
+        assert_eq!(alice.run("echo").await.text(), "mock-session-2", "with {retries} retries");
     }
-}
-
-/// Each call takes the one idle connection that reached its replica, and its search leaves two that didn't.
-#[tokio::test]
-async fn idle_connections_to_other_replicas_cost_no_session_its_state() {
-    let (backend, gate) = (showing_its_session(), Gate::new());
-    let gateway = Site::over(&backend).http("mcp_keepalive_timeout 1m;").start().await;
-    let alice = gateway.session("alice").await;
-    alice.run("echo").await.text();
-    let (held, running) = (gate.clone(), json!({"jsonrpc": "2.0", "method": "notifications/other"}));
-    backend.intercept_method("tools/call", move |request| match request.connection % 3 {
-        0 => Reply::events().event(&running).wait(&held).event(request.answer("{}")),
-        _ => Reply::status(404),
-    });
-
-    let mut calls = Vec::new();
-    for _ in 0..40 {
-        calls.push(alice.begin("tools/call", json!({"name": "echo"})).await);
-    }
-    gate.open();
-
-    for call in calls {
-        call.finish().await.result();
-    }
-    assert_eq!(backend.count("initialize"), 1);
-}
-
-/// A closed connection would hold its port for a minute, and a restart of many replicas could take them all.
-#[tokio::test]
-async fn searches_open_connections_only_behind_a_balancer_and_reset_the_surplus() {
-    let backend = showing_its_session();
-    let gateway = Site::over(&backend).http("mcp_keepalive_timeout 1m;").start().await;
-    gateway.expect_log(LOST);
-    let alice = gateway.session("alice").await;
-    let call_after = async |misses| {
-        miss(&backend, "tools/call", misses);
-        alice.run("echo").await.text();
-    };
-
-    for _ in 0..5 {
-        call_after(33).await;
-    }
-    assert!(backend.accepted_connections() < 2 * 33, "{} connections", backend.accepted_connections());
-
-    for misses in [1, 49, 49, 49, 49, 49] {
-        call_after(misses).await;
-    }
-    eventually("a reset", async || backend.reset_connections() > 0).await;
 }
 
 #[tokio::test]
