@@ -36,11 +36,19 @@ pub struct Script {
     pub body: VecDeque<u8>,
     /// Pending for a stream that stays open.
     pub end: Poll<Result<(), Failure>>,
+    /// The end comes no sooner.
+    pub ends_at: Millis,
 }
 
 impl Script {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status: Ok(status), headers: Vec::new(), body: body.into().into(), end: Poll::Ready(Ok(())) }
+        Self {
+            status: Ok(status),
+            headers: Vec::new(),
+            body: body.into().into(),
+            end: Poll::Ready(Ok(())),
+            ends_at: 0,
+        }
     }
 
     pub fn with_header(mut self, name: &'static str, value: impl Into<Vec<u8>>) -> Self {
@@ -259,6 +267,7 @@ impl Exchange for Playback {
         let left = self.script.body.len();
         match self.world.roll(left.max(1) + 1) {
             0 => Poll::Pending,
+            _ if left == 0 && self.world.now.get() < self.script.ends_at => Poll::Pending,
             _ if left == 0 => self.script.end.map_ok(|()| None),
             size => Poll::Ready(Ok(Some(self.script.body.drain(..size).collect()))),
         }

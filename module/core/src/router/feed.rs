@@ -14,7 +14,9 @@ use crate::catalog::{Catalog, Scopes, Source};
 use crate::host::{Exchange, Failure, Host, HttpMethod, Millis};
 use crate::json::{self, Object};
 use crate::protocol::{Era, Error, id, meta};
-use crate::session::{Channel, Conversation, Post, Received, RpcError, Sent, Subscription, own_request};
+use crate::session::{
+    Channel, Conversation, Link, Post, Received, RpcError, Sent, Subscription, own_request,
+};
 use crate::{Text, wait};
 
 /// Each flag of a `subscriptions/listen` filter, with the notification that it asks for.
@@ -26,6 +28,8 @@ pub(super) const LIST_CHANGES: [(&str, &str); 3] = [
 
 const FIRST_PAUSE: Millis = 1000;
 const LONGEST_PAUSE: Millis = 60_000;
+/// A stream that lasts this long has worked, however it ends: balancers cut them after 15 or 30 s.
+const STEADY: Millis = 5000;
 
 /// Each connection takes memory until the client's stream ends, so that ends after this many for each backend.
 const MAX_CONNECTIONS: usize = 64;
@@ -150,6 +154,12 @@ struct Memory {
     last_event_id: Option<Vec<u8>>,
 }
 
+impl Memory {
+    fn is_of(&self, link: &Link) -> bool {
+        self.session.as_ref() == Some(&link.session)
+    }
+}
+
 pub(super) async fn follow<H: Host>(cx: &Context<'_, H>, source: &Source, audience: &Audience) {
     let (mut pause, mut memory) = (FIRST_PAUSE, Memory::default());
     loop {
@@ -164,7 +174,7 @@ pub(super) async fn follow<H: Host>(cx: &Context<'_, H>, source: &Source, audien
             Ok(Next::Reconnect) => {}
             Err(error) => cx.account.report("a backend's changes are not being followed", &error),
         }
-        if cx.host.now() > began + LONGEST_PAUSE {
+        if cx.host.now() > began + STEADY {
             pause = FIRST_PAUSE;
         }
         wait::sleep(cx.host, pause).await;
@@ -179,11 +189,9 @@ async fn by_get<H: Host>(
     connecting: Connecting<'_>,
     memory: &mut Memory,
 ) -> Result<Next, Error> {
-    let known = memory.session.clone();
-    let last_event_id = memory.last_event_id.take();
     let sent = channel.request(|link| {
         let mut post = Post { listening: true, ..Post::bodiless(HttpMethod::Get) };
-        if let Some(id) = last_event_id.as_ref().filter(|_| known.as_ref() == Some(&link.session)) {
+        if let Some(id) = memory.last_event_id.as_ref().filter(|_| memory.is_of(link)) {
             post.headers.push("Last-Event-ID", id);
         }
         post
@@ -191,7 +199,9 @@ async fn by_get<H: Host>(
     let exchange = match sent.await? {
         Sent::Accepted(exchange) if exchange.is_event_stream() => exchange,
         // 409: the backend has not yet noticed that this session's last stream is gone.
-        Sent::Rejected(rejection) if rejection.status == 409 || last_event_id.is_some() => {
+        Sent::Rejected(rejection) if rejection.status == 409 => return Ok(Next::Reconnect),
+        Sent::Rejected(_) if memory.last_event_id.is_some() => {
+            memory.last_event_id = None;
             return Ok(Next::Reconnect);
         }
         Sent::Rejected(rejection) if matches!(rejection.status, 401 | 403 | 429 | 500 | 502..) => {
@@ -199,17 +209,21 @@ async fn by_get<H: Host>(
         }
         _ => return Ok(Next::Stop),
     };
-    // A session client subscribes by itself.
-    if cx.era == Era::Stateless && known.as_ref() != Some(&channel.link.session) {
-        for uri in audience.uris_at(channel.location()) {
-            Box::pin(ask_about(channel, "resources/subscribe", &uri)).await?;
+    if !memory.is_of(&channel.link) {
+        // A session client subscribes by itself.
+        if cx.era == Era::Stateless {
+            for uri in audience.uris_at(channel.location()) {
+                Box::pin(ask_about(channel, "resources/subscribe", &uri)).await?;
+            }
         }
+        *memory = Memory { session: Some(channel.link.session.clone()), last_event_id: None };
     }
-    memory.session = Some(channel.link.session.clone());
     drop(connecting);
-    let mut conversation = Conversation::new(channel, exchange, None);
+    let (began, mut conversation) = (cx.host.now(), Conversation::new(channel, exchange, None));
     let next = pass_on(cx, &mut conversation, audience, None).await;
-    memory.last_event_id = conversation.incoming.messages.framing.last_event_id.take();
+    // A backend that has forgotten an id may just end the stream.
+    let earlier = memory.last_event_id.take().filter(|_| cx.host.now() > began + STEADY);
+    memory.last_event_id = conversation.incoming.messages.framing.last_event_id.take().or(earlier);
     next
 }
 

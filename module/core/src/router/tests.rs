@@ -1,5 +1,6 @@
 //! The whole pipeline on the host in memory, under random inputs, schedules and faults.
 
+mod feeds;
 mod subscriptions;
 
 use std::cell::RefCell;
