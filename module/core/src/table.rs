@@ -72,6 +72,8 @@ pub(crate) enum Class {
     State,
     /// State that counts as a client session.
     Session,
+    /// A lease, a count or a signal. It goes last, since an early expiry doesn't mean that it is idle.
+    Mark,
 }
 
 /// A hash of a user, so that a full page can charge whoever fills it.
@@ -165,7 +167,8 @@ impl Page {
         }
         let rank = |slot: &Slot| {
             let share = shares[&slot.owner].max(FAIR_SHARE);
-            (slot.class == Class::Cache as u8, share, std::cmp::Reverse(slot.expires))
+            let is = |class: Class| slot.class == class as u8;
+            (is(Class::Cache), share, !is(Class::Mark), std::cmp::Reverse(slot.expires))
         };
         self.taken().max_by_key(|(_, slot)| rank(slot)).map(|(index, _)| index)
     }
@@ -353,12 +356,15 @@ mod tests {
         for (key, size) in in_use {
             Table::new(&mut memory, 0).put_bytes(key, &vec![0; size], terms(Class::Session, 0));
         }
+        let lease = Key(1, 3);
+        Table::new(&mut memory, 0).claim(lease, Terms { lifetime: 300, ..terms(Class::Mark, 0) });
         for user in 1..=255 {
             let mut table = Table::new(&mut memory, user.into());
             table.put_bytes(Key(2, user.into()), &[0; 100], terms(Class::Session, user));
             assert!(in_use.iter().all(|(key, _)| table.bytes(*key, Some(1000)).is_some()), "user {user}");
         }
-        assert!(Table::new(&mut memory, 255).bytes(Key(2, 1), None).is_none());
+        let mut table = Table::new(&mut memory, 255);
+        assert!(table.bytes(Key(2, 1), None).is_none() && table.bytes(lease, None).is_some());
     }
 
     #[test]

@@ -69,7 +69,7 @@ pub(super) async fn relay<H: Host>(cx: &Context<'_, H>, catalog: &Catalog, notif
         return;
     };
     let Some([running, cancelled]) = marks(cx, request_id) else { return };
-    let (now, terms) = (cx.host.now(), cx.account.terms(Class::State, CANCELLED_LIFETIME));
+    let (now, terms) = (cx.host.now(), cx.account.terms(Class::Mark, CANCELLED_LIFETIME));
     let location: Option<String> = cx.host.table(|table| {
         table.put(cancelled, &now, terms);
         table.get(running, None)

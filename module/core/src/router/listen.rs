@@ -32,7 +32,7 @@ const MAX_SUBSCRIPTIONS: usize = 256;
 
 /// One of the streams that a user may hold open, with its number.
 fn take_seat<'a, H: Host>(cx: &Context<'a, H>) -> Result<(Lease<'a, H>, usize), Error> {
-    let (limit, terms) = (cx.settings().max_streams, cx.account.terms(Class::State, LEASE));
+    let (limit, terms) = (cx.settings().max_streams, cx.account.terms(Class::Mark, LEASE));
     let seats = Key::of(cx.host, "stream").and(cx.account.user).and(cx.era.name());
     let take = |number: usize| {
         Some((Lease::take(cx.host, seats.clone().and(number.to_ne_bytes()).finish(), terms)?, number))
@@ -71,7 +71,7 @@ pub(super) async fn get<H: Host>(cx: &mut Context<'_, H>) -> Result<(), Error> {
     let (seat, _) = take_seat(cx)?;
     let audience = Audience::new([true; 3], session.record.profile.subscriptions.clone(), 0);
     let (key, identity, terms) =
-        (presence_key(cx, session), cx.host.random(), cx.account.terms(Class::State, LEASE));
+        (presence_key(cx, session), cx.host.random(), cx.account.terms(Class::Mark, LEASE));
     // A message goes on one stream only, so a new stream ends the one before it.
     cx.host.table(|table| table.put(key, &(identity, [0u8; 16]), terms));
 

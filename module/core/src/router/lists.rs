@@ -67,10 +67,8 @@ pub(super) async fn serve<H: Host>(
 /// Makes every worker fetch this user's lists anew.
 pub(super) fn invalidate<H: Host>(cx: &Context<'_, H>) {
     // By the time that this expires, so have the views from before it.
-    let (key, terms) = (
-        epoch_key(cx),
-        cx.account.terms(Class::State, cx.settings().list_cache + cx.settings().list_timeout),
-    );
+    let (key, terms) =
+        (epoch_key(cx), cx.account.terms(Class::Mark, cx.settings().list_cache + cx.settings().list_timeout));
     let epoch = cx.host.random();
     cx.host.table(|table| table.put(key, &epoch, terms));
 }

@@ -285,7 +285,7 @@ impl<H: Host> Drop for Counted<'_, H> {
 /// Changes the number of sessions that this user has opened in the current period, and returns it.
 fn count_session<H: Host>(account: Account<'_, H>, change: isize) -> usize {
     let key = Key::of(account.host, "session count").and(account.user).finish();
-    let terms = account.terms(Class::State, account.settings().session_timeout);
+    let terms = account.terms(Class::Mark, account.settings().session_timeout);
     account.host.table(|table| {
         let Some(stored) = table.bytes(key, None).and_then(|bytes| bytes.first_chunk_mut()) else {
             let count = change.max(0).unsigned_abs();

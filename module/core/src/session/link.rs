@@ -156,7 +156,7 @@ impl<'a, H: Host> LinkSlot<'a, H> {
         let (host, mut pause) = (self.account.host, 1);
         let opening = Key::of(host, "opening").and(bytemuck::bytes_of(&self.key)).finish();
         let lease = loop {
-            let lease = Lease::take(host, opening, self.account.terms(Class::State, LEASE));
+            let lease = Lease::take(host, opening, self.account.terms(Class::Mark, LEASE));
             match (self.cached().filter(|link| !is_same(link, lost)), lease) {
                 (Some(link), _) => return Ok((link, false)),
                 (None, Some(lease)) => break lease,
