@@ -152,9 +152,15 @@ struct Memory {
     /// The backend session that the rest belongs to.
     session: Option<Option<Text>>,
     last_event_id: Option<Vec<u8>>,
+    /// When the backend accepted the current stream.
+    accepted_at: Option<Millis>,
 }
 
 impl Memory {
+    fn was_steady(&self, now: Millis) -> bool {
+        self.accepted_at.is_some_and(|at| now > at + STEADY)
+    }
+
     fn is_of(&self, link: &Link) -> bool {
         self.session.as_ref() == Some(&link.session)
     }
@@ -163,10 +169,11 @@ impl Memory {
 pub(super) async fn follow<H: Host>(cx: &Context<'_, H>, source: &Source, audience: &Audience) {
     let (mut pause, mut memory) = (FIRST_PAUSE, Memory::default());
     loop {
-        let (began, connecting) = (cx.host.now(), Connecting::new(audience));
+        let connecting = Connecting::new(audience);
+        memory.accepted_at = None;
         let next = cx.with_channel(source, audience.lane, async |channel| match channel.link.era {
             Era::Session => by_get(cx, channel, audience, connecting, &mut memory).await,
-            Era::Stateless => by_listen(cx, channel, audience, connecting).await,
+            Era::Stateless => by_listen(cx, channel, audience, connecting, &mut memory).await,
         });
         match next.await {
             Ok(Next::Stop) => return,
@@ -174,7 +181,7 @@ pub(super) async fn follow<H: Host>(cx: &Context<'_, H>, source: &Source, audien
             Ok(Next::Reconnect) => {}
             Err(error) => cx.account.report("a backend's changes are not being followed", &error),
         }
-        if cx.host.now() > began + STEADY {
+        if memory.was_steady(cx.host.now()) {
             pause = FIRST_PAUSE;
         }
         wait::sleep(cx.host, pause).await;
@@ -200,7 +207,7 @@ async fn by_get<H: Host>(
         Sent::Accepted(exchange) if exchange.is_event_stream() => exchange,
         // 409: the backend has not yet noticed that this session's last stream is gone.
         Sent::Rejected(rejection) if rejection.status == 409 => return Ok(Next::Reconnect),
-        Sent::Rejected(_) if memory.last_event_id.is_some() => {
+        Sent::Rejected(rejection) if memory.last_event_id.is_some() && !rejection.is_overload() => {
             memory.last_event_id = None;
             return Ok(Next::Reconnect);
         }
@@ -216,13 +223,14 @@ async fn by_get<H: Host>(
                 Box::pin(ask_about(channel, "resources/subscribe", &uri)).await?;
             }
         }
-        *memory = Memory { session: Some(channel.link.session.clone()), last_event_id: None };
+        *memory = Memory { session: Some(channel.link.session.clone()), ..Memory::default() };
     }
     drop(connecting);
-    let (began, mut conversation) = (cx.host.now(), Conversation::new(channel, exchange, None));
+    memory.accepted_at = Some(cx.host.now());
+    let mut conversation = Conversation::new(channel, exchange, None);
     let next = pass_on(cx, &mut conversation, audience, None).await;
     // A backend that has forgotten an id may just end the stream.
-    let earlier = memory.last_event_id.take().filter(|_| cx.host.now() > began + STEADY);
+    let earlier = memory.last_event_id.take().filter(|_| memory.was_steady(cx.host.now()));
     memory.last_event_id = conversation.incoming.messages.framing.last_event_id.take().or(earlier);
     next
 }
@@ -232,6 +240,7 @@ async fn by_listen<H: Host>(
     channel: &mut Channel<'_, H>,
     audience: &Audience,
     connecting: Connecting<'_>,
+    memory: &mut Memory,
 ) -> Result<Next, Error> {
     let location = channel.location();
     let uris = audience.uris_at(location);
@@ -247,6 +256,7 @@ async fn by_listen<H: Host>(
         Sent::Accepted(exchange) => exchange,
         Sent::Rejected(rejection) => return rejection.into_answer(location).map(|_| Next::Stop),
     };
+    memory.accepted_at = Some(cx.host.now());
     let resubscribed = poll_fn(|_| {
         if audience.has_exactly(location, &uris) {
             Poll::Pending

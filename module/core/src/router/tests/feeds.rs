@@ -54,17 +54,25 @@ fn a_stream_that_worked_is_opened_again_after_the_shortest_pause() {
 }
 
 #[test]
+fn a_backend_that_fails_slowly_is_asked_less_and_less_often() {
+    let gets = gets(vec![|world| Script { status: Ok(503), ..stream(world, "", 10_000) }; 4]);
+
+    assert!(gets[4].0 - gets[3].0 > 10_000 + 8000, "{gets:?}");
+}
+
+#[test]
 fn an_event_id_is_kept_until_the_backend_turns_it_down() {
     let gets = gets(vec![
         |world| stream(world, "id: first\ndata:\n\n", 0),
         |world| stream(world, "", LASTING),
         |_| Script::new(409, ""),
         |_| Script { status: Err(Failure::Unreachable), ..Script::new(0, "") },
+        |_| Script::new(503, ""),
         |_| Script::new(400, ""),
         |world| stream(world, "id: second\ndata:\n\n", 0),
         |world| stream(world, "", 0),
     ]);
 
     let ids: Vec<_> = gets.iter().map(|(_, id)| &**id).collect();
-    assert_eq!(ids, ["", "first", "first", "first", "first", "", "second", ""]);
+    assert_eq!(ids, ["", "first", "first", "first", "first", "first", "", "second", ""]);
 }
