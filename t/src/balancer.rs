@@ -1,6 +1,7 @@
 //! Load balancers that stand between nginx and a backend's replicas.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Mutex;
 
 use futures_util::{StreamExt, future};
@@ -12,7 +13,7 @@ use crate::{Mock, Reply, Request};
 pub enum Balancing {
     /// It sets the cookie `replica`, and honours it.
     Cookie,
-    /// In turn for each connection, like a Kubernetes Service.
+    /// As if at random for each connection, like a Kubernetes Service.
     PerConnection,
     /// In turn for each request, like ECS Service Connect.
     PerRequest,
@@ -36,7 +37,10 @@ pub fn balancer<'a>(balancing: Balancing, replicas: impl IntoIterator<Item = &'a
         };
         let choice = match balancing {
             Balancing::Cookie => cookie(request).unwrap_or_else(|| take_turn(None)),
-            Balancing::PerConnection => request.connection,
+            Balancing::PerConnection => {
+                BuildHasherDefault::<DefaultHasher>::default().hash_one(request.connection) as usize
+                    % urls.len()
+            }
             Balancing::PerRequest => take_turn(request.session()),
         };
         let (http, urls, request) = (http.clone(), urls.clone(), request.clone());

@@ -3,18 +3,23 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use mcp_router_core::host::{Millis, Reuse};
 use nginx_sys::*;
 use smallvec::SmallVec;
+use socket2::SockRef;
 
 use crate::ffi::{self, Event, Log, OK, Wakeable, guard};
 use crate::request::Request;
 
 const MAX_IDLE: usize = 128;
+/// Past this many, a search's new connection takes the place of the oldest. It counts towards `worker_connections`.
+const MAX_IDLE_AFTER_SEARCH: usize = 32;
 /// New sessions take turns on this many connections, which an opaque balancer spreads over its replicas.
 const SPREAD: usize = 16;
 /// As nginx's `keepalive_requests`.
@@ -137,7 +142,7 @@ impl Group {
             let chosen = index.and_then(|index| idle.remove(index)).map(|idle| idle.connection);
             drop(idle);
             if let Some(offered) = offered {
-                self.keep(offered);
+                self.keep(offered, Reuse::Any);
             }
             let connection = chosen?.as_ptr();
             ((*connection).data, (*connection).sent) = (ptr::null_mut(), 0);
@@ -147,11 +152,11 @@ impl Group {
         }
     }
 
-    /// Keeps a connection for a while, or closes it.
+    /// Keeps a connection that was chosen by `reuse` for a while, or closes it.
     ///
     /// # Safety
     /// Its last response has been read to the end, and nobody else has it.
-    pub(super) unsafe fn keep(&self, kept: Connection) {
+    pub(super) unsafe fn keep(&self, kept: Connection, reuse: Reuse<'_>) {
         // SAFETY: by the contract. A group that has connections is never forgotten, so `data` stays good.
         unsafe {
             let connection = kept.as_ptr();
@@ -181,7 +186,8 @@ impl Group {
             let expires = ffi::now() + self.timeout;
             idle.push_back(Idle { connection: kept, number: (*connection).number as _, expires });
             self.pinned().expiry.schedule(expires, true);
-            if let Some(oldest) = (idle.len() > MAX_IDLE).then(|| idle.pop_front()).flatten() {
+            let limit = if matches!(reuse, Reuse::Never) { MAX_IDLE_AFTER_SEARCH } else { MAX_IDLE };
+            if let Some(oldest) = (idle.len() > limit).then(|| idle.pop_front()).flatten() {
                 reset(oldest.connection.as_ptr());
             }
             drop(idle);
@@ -244,11 +250,9 @@ unsafe fn set_log(connection: *mut ngx_connection_t, log: *mut ngx_log_t) {
 /// # Safety
 /// As for [`close`].
 unsafe fn reset(connection: *mut ngx_connection_t) {
-    let at_once = linger { l_onoff: 1, l_linger: 0 };
-    // SAFETY: by the contract. The size is that of the option's value.
+    // SAFETY: by the contract.
     unsafe {
-        let (value, size) = (ptr::from_ref(&at_once).cast(), size_of::<linger>() as _);
-        setsockopt((*connection).fd, SOL_SOCKET as _, SO_LINGER as _, value, size);
+        _ = SockRef::from(&BorrowedFd::borrow_raw((*connection).fd)).set_linger(Some(Duration::ZERO));
         close(connection);
     }
 }

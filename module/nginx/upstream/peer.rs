@@ -203,7 +203,7 @@ unsafe extern "C" fn free(peer: *mut ngx_peer_connection_t, data: *mut c_void, o
                 (is_clean, peers.group.take(), ptr::NonNull::new((*peer).connection))
             {
                 (*peer).connection = ptr::null_mut();
-                group.keep(connection);
+                group.keep(connection, peers.reuse);
             }
         };
         // Whichever comes first gets the connection: we, or an upstream's own `keepalive`.

@@ -164,7 +164,7 @@ impl<'a, H: Host> Channel<'a, H> {
 
     /// Sends on this session. On "unknown session", which proves that nothing ran, looks for the replica that has it.
     pub(crate) async fn send(&mut self, post: &Post<'_>) -> Result<Sent<H::Exchange>, Error> {
-        let (account, mut search) = (self.account(), None::<Search<'_, H>>);
+        let (account, mut search, mut doubtful) = (self.account(), None::<Search<'_, H>>, None);
         let mut reuse = account.router.worker.hints.get(self.slot.key);
         loop {
             let (exchange, rejection) = self.attempt(post, reuse).await?;
@@ -178,8 +178,12 @@ impl<'a, H: Host> Channel<'a, H> {
             search = self.search_after(post, &rejection, search);
             let Some(next) = search.as_mut().and_then(|search| search.after_miss(exchange.connection()))
             else {
-                return Ok(Sent::Rejected(rejection));
+                // A refusal that is no clear miss may have come from the session's own replica.
+                return Ok(Sent::Rejected(doubtful.filter(|_| search.is_some()).unwrap_or(rejection)));
             };
+            if !self.missed_session(post, &rejection) {
+                doubtful = Some(rejection);
+            }
             // If another replica answered, the pinned one is gone.
             self.link.replica.take_if(|pinned| pinned != exchange.replica());
             metrics::RETRIES.count(account.host, [&account.router.id, self.location()]);

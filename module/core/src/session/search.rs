@@ -1,8 +1,10 @@
 //! Looks for the replica that has a session, where a balancer hides which one a connection reaches.
 
 use super::LinkSlot;
-use crate::host::{Host, Reuse};
+use crate::host::{Host, Millis, Reuse};
 use crate::table::{Class, Key, Terms};
+
+const TALLY_LIFETIME: Millis = 300_000;
 
 /// The tries of one request, from its first "unknown session".
 pub(super) struct Search<'a, H: Host> {
@@ -34,15 +36,11 @@ impl<'a, H: Host> Search<'a, H> {
     /// busy or closed.
     pub(super) fn after_miss(&mut self, connection: u64) -> Option<Reuse<'_>> {
         self.tried.push(connection);
-        let on_new = self.slot.account.settings().session_retries;
-        match self.misses().checked_sub(1 + on_new / 4) {
-            None => Some(Reuse::Avoid(&self.tried)),
-            Some(new_so_far) if new_so_far < on_new => Some(Reuse::Never),
-            Some(_) => {
-                self.settle();
-                None
-            }
+        if self.tried.len() > self.least() && self.misses() > self.least() + self.retries() {
+            self.settle();
+            return None;
         }
+        Some(if self.misses() > self.least() { Reuse::Never } else { Reuse::Avoid(&self.tried) })
     }
 
     pub(super) fn found(mut self, at_same_address: bool) {
@@ -62,6 +60,15 @@ impl<'a, H: Host> Search<'a, H> {
         }
     }
 
+    fn retries(&self) -> usize {
+        self.slot.account.settings().session_retries
+    }
+
+    /// The tries on idle connections. So few misses are no news behind a balancer, and count for nothing alone.
+    fn least(&self) -> usize {
+        self.retries() / 4
+    }
+
     fn misses(&self) -> usize {
         self.earlier_misses + self.tried.len()
     }
@@ -69,9 +76,11 @@ impl<'a, H: Host> Search<'a, H> {
 
 impl<H: Host> Drop for Search<'_, H> {
     fn drop(&mut self) {
-        let Some(tally) = self.tally else { return };
+        let Some(tally) = self.tally.filter(|_| self.tried.len() > self.least()) else {
+            return self.settle();
+        };
         let account = self.slot.account;
-        let terms = account.terms(Class::Cache, account.settings().session_timeout);
+        let terms = account.terms(Class::Cache, TALLY_LIFETIME);
         account.host.table(|table| table.put(tally, &self.misses(), terms));
     }
 }

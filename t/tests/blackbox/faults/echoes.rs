@@ -7,7 +7,8 @@ use serde_json::json;
 use super::{MEGABYTE, forever, plain, user};
 
 async fn capped(backend: &Mock) -> Nginx {
-    let nginx = Nginx::start(plain(backend, "client_body_buffer_size 1m; mcp_list_timeout 1h;")).await;
+    let directives = "client_body_buffer_size 1m; mcp_list_timeout 1h; mcp_session_retries 20;";
+    let nginx = Nginx::start(plain(backend, directives)).await;
     nginx.cap_memory(128 * MEGABYTE);
     nginx.allow_log("mcp_router: ");
     nginx

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use mcp_router_tests::{
-    Client, Config, Gate, Gateway, Location, Nginx, Reply, Request, Site, eventually, line,
+    Client, Config, Gate, Gateway, Location, Mock, Nginx, Reply, Request, Site, eventually, line,
 };
 
 use super::fleet::upstream_location;
@@ -70,18 +70,21 @@ async fn the_connections_that_searches_leave_over_are_reset() {
     let backend = showing_its_session();
     let (_gateway, alice) = with_open_session(Site::over(&backend).http(KEEPING_CONNECTIONS)).await;
 
-    for _ in 0..5 {
+    for _ in 0..2 {
         miss(&backend, "tools/call", 40);
         alice.run("echo").await.text();
     }
 
-    eventually("a reset", async || backend.reset_connections() > 0).await;
+    let only_32_are_left = async || backend.accepted_connections() <= backend.reset_connections() + 32;
+    eventually("the others to be reset", only_32_are_left).await;
+    assert!(backend.accepted_connections() > 64);
 }
 
 /// The first session is lost. Every 20th request in it gets the `obstacle`, so that no search runs to its end.
-async fn a_lost_session_is_replaced_despite(obstacle: fn() -> Reply) {
+async fn a_lost_session_is_replaced_despite(obstacle: fn() -> Reply, directives: &str) {
     let backend = showing_its_session();
-    let (gateway, alice) = with_open_session(Site::over(&backend).http("proxy_read_timeout 2s;")).await;
+    let site = Site::at(Location::new("/main", &backend.url()).with(directives));
+    let (gateway, alice) = with_open_session(site).await;
     gateway.expect_log(LOST);
     gateway.expect_log(line::FAULT);
     gateway.allow_log(line::UPSTREAM);
@@ -101,12 +104,12 @@ async fn a_lost_session_is_replaced_despite(obstacle: fn() -> Reply) {
 
 #[tokio::test]
 async fn a_lost_session_is_replaced_despite_a_rate_limit() {
-    a_lost_session_is_replaced_despite(|| Reply::status(429)).await;
+    a_lost_session_is_replaced_despite(|| Reply::status(429), "").await;
 }
 
 #[tokio::test]
 async fn a_lost_session_is_replaced_despite_timeouts() {
-    a_lost_session_is_replaced_despite(|| Reply::raw().hang()).await;
+    a_lost_session_is_replaced_despite(|| Reply::raw().hang(), "proxy_read_timeout 3s;").await;
 }
 
 #[tokio::test]
@@ -129,6 +132,21 @@ async fn misses_count_no_longer_once_the_sessions_replica_has_answered() {
     assert_eq!(backend.count("initialize"), 1);
 }
 
+#[tokio::test]
+async fn a_few_misses_before_each_refusal_of_a_busy_replica_never_add_up() {
+    let backend = showing_its_session();
+    let (gateway, alice) = with_open_session(Site::over(&backend)).await;
+    gateway.expect_log(line::FAULT);
+    let mut statuses = [404, 404, 404, 503].into_iter().cycle();
+    backend.intercept_method("tools/call", move |_| Reply::status(statuses.next().unwrap()));
+
+    for _ in 0..20 {
+        alice.run("echo").await.assert_error(200, -32603);
+    }
+
+    assert_eq!(backend.count("initialize"), 1);
+}
+
 /// As when a proxy in front of the backend has lost its route for a while.
 #[tokio::test]
 async fn a_session_that_could_not_be_replaced_gets_a_whole_search_again() {
@@ -143,16 +161,42 @@ async fn a_session_that_could_not_be_replaced_gets_a_whole_search_again() {
     assert_eq!(alice.run("echo").await.text(), "mock-session-1");
 }
 
+/// Without a store, so that GET and DELETE are served.
+async fn with_directives_alone(backend: &Mock) -> (Nginx, Client) {
+    let config = Config::new()
+        .server("location = /mcp { mcp_router team; mcp_user alice; mcp_tool echo /_vs_backend_main; }")
+        .server(Location::new("/main", &backend.url()).to_string());
+    let nginx = Nginx::start(config).await;
+    let alice = nginx.client_at("/mcp").connect().await;
+    (nginx, alice)
+}
+
+#[tokio::test]
+async fn a_replica_that_knows_the_session_and_has_no_get_route_keeps_it() {
+    let backend = showing_its_session();
+    let (_nginx, alice) = with_directives_alone(&backend).await;
+    alice.run("echo").await.text();
+    backend.take_requests();
+    let mut texts = ["Session not found", "Session not found", "Cannot GET /mcp"].into_iter().cycle();
+    backend.intercept(move |request| {
+        (request.method == "GET").then(|| Reply::body(404, "text/plain", texts.next().unwrap()))
+    });
+
+    let _stream = alice.get().await;
+    eventually("the search to end", async || backend.requests().len() >= 41).await;
+
+    for _ in 0..2 {
+        assert_eq!(alice.run("echo").await.text(), "mock-session-1");
+    }
+    assert_eq!(backend.count("initialize"), 0);
+}
+
 /// Elsewhere that is how a server without such a route answers.
 #[tokio::test]
 async fn a_bare_404_to_a_get_or_delete_starts_a_search_where_a_balancer_has_shown() {
     for (misses_of_a_call, tries) in [(0, 1), (1, 3)] {
         let backend = showing_its_session();
-        let config = Config::new()
-            .server("location = /mcp { mcp_router team; mcp_user alice; mcp_tool echo /_vs_backend_main; }")
-            .server(Location::new("/main", &backend.url()).to_string());
-        let nginx = Nginx::start(config).await;
-        let alice = nginx.client_at("/mcp").connect().await;
+        let (_nginx, alice) = with_directives_alone(&backend).await;
         miss(&backend, "tools/call", misses_of_a_call);
         alice.run("echo").await.text();
         backend.take_requests();
