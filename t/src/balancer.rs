@@ -4,8 +4,6 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Mutex;
 
-use futures_util::{StreamExt, future};
-
 use crate::{Mock, Reply, Request};
 
 /// How a [`balancer`] picks a replica.
@@ -50,7 +48,7 @@ pub fn balancer<'a>(balancing: Balancing, replicas: impl IntoIterator<Item = &'a
                 let forwarded =
                     request.headers.iter().fold(forwarded, |all, (name, value)| all.header(name, value));
                 let reply = match forwarded.body(request.body.clone()).send().await {
-                    Ok(response) => relay(response),
+                    Ok(response) => relay(response).await,
                     Err(error) if error.is_connect() => continue,
                     Err(_) => return Reply::status(502),
                 };
@@ -70,12 +68,16 @@ fn cookie(request: &Request) -> Option<usize> {
     request.header("Cookie")?.split("; ").find_map(|pair| pair.strip_prefix("replica="))?.parse().ok()
 }
 
-fn relay(response: reqwest::Response) -> Reply {
-    let mut reply = Reply::chunked(response.status().as_u16());
+/// In one piece: the router drops a connection whose reply ends long after its answer.
+async fn relay(response: reqwest::Response) -> Reply {
+    let mut reply = Reply::head(response.status().as_u16());
     for name in ["Content-Type", "Mcp-Session-Id"] {
         if let Some(value) = response.headers().get(name) {
             reply = reply.header(name, String::from_utf8_lossy(value.as_bytes()));
         }
     }
-    reply.chunks(response.bytes_stream().scan((), |(), chunk| future::ready(chunk.ok())))
+    match response.bytes().await {
+        Ok(body) => reply.header("Content-Length", body.len()).send(body),
+        Err(_) => Reply::status(502),
+    }
 }
