@@ -2,9 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -29,6 +29,8 @@ pub(crate) struct Mapping {
     path: PathBuf,
     /// The revision that was last taken into use, or reported.
     seen: RefCell<String>,
+    /// That revision could not be read. This can pass without a change to the file, as when descriptors ran out.
+    was_unreadable: Cell<bool>,
     /// The revision at the last check.
     last_found: RefCell<String>,
 }
@@ -41,14 +43,15 @@ impl Mapping {
         backends: Rc<Backends>,
         path: PathBuf,
     ) -> (Self, Result<(), String>) {
-        let (seen, last_found) = Default::default();
-        let mapping = Self { router, backends, path, seen, last_found };
+        let (seen, was_unreadable, last_found) = Default::default();
+        let mapping = Self { router, backends, path, seen, was_unreadable, last_found };
         let revision = mapping.revision();
         mapping.last_found.replace(revision.clone());
-        let loaded = wait::finish(mapping.read()).map(|catalog| {
-            mapping.router.set_catalog(catalog);
-            mapping.seen.replace(revision);
-        });
+        let loaded =
+            wait::finish(mapping.read()).unwrap_or_else(|error| Err(error.to_string())).map(|catalog| {
+                mapping.router.set_catalog(catalog);
+                mapping.seen.replace(revision);
+            });
         (mapping, loaded)
     }
 
@@ -59,32 +62,38 @@ impl Mapping {
         }
     }
 
-    async fn read(&self) -> Result<Catalog, String> {
-        let file = File::open(&self.path).map_err(|error| error.to_string())?;
-        let size = file.metadata().map_err(|error| error.to_string())?.size();
+    /// The catalog, or what is wrong with the file's content.
+    async fn read(&self) -> io::Result<Result<Catalog, String>> {
+        let file = File::open(&self.path)?;
+        let size = file.metadata()?.size();
         if size > mapping::MAX_SIZE {
-            return Err(format!("it is larger than {} MB", mapping::MAX_SIZE >> 20));
+            return Ok(Err(format!("it is larger than {} MB", mapping::MAX_SIZE >> 20)));
         }
         let (mut file, mut bytes) = (file.take(size), Vec::with_capacity(size as usize));
-        while file.by_ref().take(BYTES_PER_TURN).read_to_end(&mut bytes).map_err(|error| error.to_string())?
-            > 0
-        {
+        while file.by_ref().take(BYTES_PER_TURN).read_to_end(&mut bytes)? > 0 {
             wait::pause().await;
         }
-        mapping::load(&bytes, &self.backends).await.map_err(|error| error.to_string())
+        Ok(mapping::load(&bytes, &self.backends).await.map_err(|error| error.to_string()))
     }
 
     async fn check(&self, server: &Server) {
         let revision = self.revision();
         let has_lasted = self.last_found.replace(revision.clone()) == revision;
-        if *self.seen.borrow() != revision {
-            let loaded = self.read().await;
-            // The registry writes in place. What changed as it was read is not used, and a fault is reported only
-            // once it has lasted from one check to the next.
-            if self.revision() == revision && (loaded.is_ok() || has_lasted) {
-                self.router.mapping_changed(server, &self.path.to_string_lossy(), &revision, loaded);
-                self.seen.replace(revision);
-            }
+        let is_seen = *self.seen.borrow() == revision;
+        if is_seen && !self.was_unreadable.get() {
+            return;
+        }
+        let (loaded, is_unreadable) = match self.read().await {
+            Ok(loaded) => (loaded, false),
+            Err(_) if is_seen => return,
+            Err(error) => (Err(error.to_string()), true),
+        };
+        // The registry writes in place. What changed as it was read is not used, and a fault is reported only
+        // once it has lasted from one check to the next.
+        if self.revision() == revision && (loaded.is_ok() || has_lasted) {
+            self.router.mapping_changed(server, &self.path.to_string_lossy(), &revision, loaded);
+            self.seen.replace(revision);
+            self.was_unreadable.set(is_unreadable);
         }
     }
 }

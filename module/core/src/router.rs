@@ -78,8 +78,9 @@ impl Router {
         revision: &str,
         loaded: Result<Catalog, String>,
     ) {
-        if is_news(node, &[path, revision].concat(), 60_000) {
-            metrics::MAPPING_LOADS.count(node, [&self.id, if loaded.is_ok() { "ok" } else { "failed" }]);
+        let outcome = if loaded.is_ok() { "ok" } else { "failed" };
+        if is_news(node, &[path, revision, outcome].concat(), 60_000) {
+            metrics::MAPPING_LOADS.count(node, [&self.id, outcome]);
             if let Err(cause) = &loaded {
                 let consequence = if self.catalog().is_some() {
                     "the last good one stays"

@@ -2,7 +2,7 @@
 
 use std::{env, fs};
 
-use rustix::process::{Resource, Rlimit, prlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use super::{Nginx, process};
 
@@ -29,6 +29,19 @@ impl Nginx {
             prlimit(Some(process::pid(pid)), Resource::As, Rlimit { current: limit, maximum: limit })
                 .expect("limiting a worker's memory");
         }
+    }
+
+    /// Keeps the workers from opening anything until `work` is done.
+    pub async fn without_descriptors(&self, work: impl Future) {
+        let limit = |limit| {
+            for pid in self.workers() {
+                prlimit(Some(process::pid(pid)), Resource::Nofile, limit).expect("limiting a worker's files");
+            }
+        };
+        let usual = getrlimit(Resource::Nofile);
+        limit(Rlimit { current: Some(0), ..usual });
+        work.await;
+        limit(usual);
     }
 
     /// How many files and sockets the workers have open.

@@ -101,6 +101,22 @@ async fn a_file_that_is_caught_in_a_write_is_not_reported() {
 }
 
 #[tokio::test]
+async fn an_edit_that_could_not_be_read_applies_once_it_can() {
+    let backend = Backend::stateful("a");
+    let gateway = Site::over(&backend).start().await;
+    let alice = gateway.session("alice").await;
+
+    gateway
+        .without_descriptors(async {
+            gateway.write_mapping("dev", &Mapping::new().tool("next", "/main", "whoami"));
+            gateway.wait_for_log(&format!("{}*dev.json*Too many open files", line::FAULT)).await;
+        })
+        .await;
+
+    eventually("the edit", async || alice.tool_names().await == ["next"]).await;
+}
+
+#[tokio::test]
 async fn an_empty_or_misshapen_file_is_broken_too() {
     let backend = Backend::stateful("a");
     let gateway = Site::over(&backend).start().await;
