@@ -241,3 +241,28 @@ async fn a_read_without_a_credential_is_an_error_with_the_link() {
     }
     assert_eq!(backend.accepted_connections(), 0);
 }
+
+#[tokio::test]
+async fn a_backend_whose_lists_fail_loses_no_uri_to_anothers_template() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    b.intercept_method("resources/templates/list", |request| {
+        request.result(json!({"resourceTemplates": [{"uriTemplate": "note://{+path}", "name": "any"}]}))
+    });
+    let (gateway, earlier) = serve(&a, &b).await;
+    gateway.expect_log(line::FAULT);
+    gateway.expect_log("mcp_router: unknown resource*could not be asked");
+    let uris = ["note://a/readme", "note://a/pages/7"];
+    for uri in uris {
+        read(&earlier, uri).await;
+    }
+
+    a.intercept(|request| request.rpc_method().ends_with("/list").then(|| Reply::status(503)));
+    let alice = gateway.session("alice").await;
+    for uri in uris {
+        alice.request("resources/read", json!({"uri": uri})).await.assert_error(200, -32002);
+    }
+    a.behave();
+
+    assert_eq!(read(&alice, uris[0]).await["text"], "note://a/readme from a");
+    assert_eq!(b.count("resources/read"), 0);
+}

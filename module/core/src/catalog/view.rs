@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::listing::{Kind, Listing};
+use super::listing::{Contents, Kind, Listing};
 pub(crate) use super::merged::Entry;
 use super::merged::{Absence, Merged, Parts};
 use super::{Catalog, Import, Scopes, render};
@@ -68,11 +68,14 @@ impl View {
 
     /// The most specific template that `uri` fits.
     pub(crate) fn expansion_of(&self, uri: &str) -> Lookup<'_> {
+        // One that would win must not leave its URIs to a rival whenever its backend is down.
+        let absent =
+            self.absent_lists().flat_map(|list| &list.items).filter_map(|item| fit(&item.key, uri)).max();
         let fits = |template: &dyn Fn(&Entry) -> &str| {
             let scored =
                 self.merged.entries.iter().filter_map(|entry| Some((fit(template(entry), uri)?, entry)));
             let scored: Vec<_> = scored.collect();
-            let best = scored.iter().map(|(score, _)| *score).max();
+            let best = scored.iter().map(|(score, _)| *score).max().filter(|best| Some(*best) >= absent);
             scored
                 .into_iter()
                 .filter(|(score, _)| Some(*score) == best)
@@ -91,6 +94,12 @@ impl View {
             }
             _ => Lookup::Ambiguous(found.iter().map(|entry| &*entry.name).collect()),
         }
+    }
+
+    /// The last lists of the sources that have failed.
+    pub(crate) fn absent_lists(&self) -> impl Iterator<Item = &Contents> {
+        let absences = self.merged.parts.lists.iter().flatten().filter_map(|list| list.as_ref().err());
+        absences.filter_map(|absence| absence.last_list.as_deref())
     }
 
     pub(crate) fn listing(&self, source: usize) -> Option<&Listing> {
@@ -160,7 +169,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::catalog::listing::Contents;
     use crate::config::Backends;
 
     fn view(kind: Kind, backends: &[(&str, &[&str])]) -> View {

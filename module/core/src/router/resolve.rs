@@ -205,7 +205,10 @@ fn unlisted_resource<'a>(
     resources: &View,
     templates: &View,
 ) -> Result<Option<Target<'a>>, Error> {
-    let Some(target) = conclude(catalog, Kind::Resources, uri, templates.expansion_of(uri))? else {
+    // A backend that is down keeps the URIs that it listed.
+    let is_taken = resources.absent_lists().any(|list| list.item(uri).is_some());
+    let expansion = if is_taken { Lookup::Unknown } else { templates.expansion_of(uri) };
+    let Some(target) = conclude(catalog, Kind::Resources, uri, expansion)? else {
         return Ok(sole_provider(catalog, claims, [resources, templates]));
     };
     // A template that is offered must not open a way to what a filter withholds.
