@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rustix::net::{Shutdown, shutdown};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, JoinSet};
 
 pub use self::reply::Reply;
@@ -131,6 +131,15 @@ impl Mock {
         let (task, stop) = self.running.lock().unwrap().take().expect("a running mock");
         stop.open();
         task.await.expect("a mock that did not panic");
+    }
+
+    /// Stops, and ignores attempts to connect for as long as the result lives, like a host that is off.
+    pub async fn vanish(&self) -> impl Sized + use<> {
+        self.stop().await;
+        // Linux queues one connection more than it is told to.
+        let listener = self.port.listen_with_backlog(1);
+        let connect = async || TcpStream::connect(self.address()).await.expect("filling the backlog");
+        (listener, connect().await, connect().await)
     }
 
     /// Gives a switch that makes it refuse new connections, while those that are open go on.

@@ -41,7 +41,11 @@ impl Port {
     }
 
     pub(crate) fn listen(&self) -> TcpListener {
-        bind(self.address()).and_then(|socket| socket.listen(1024)).expect("listening on a reserved port")
+        self.listen_with_backlog(1024)
+    }
+
+    pub(crate) fn listen_with_backlog(&self, backlog: u32) -> TcpListener {
+        bind(self.address()).and_then(|socket| socket.listen(backlog)).expect("listening on a reserved port")
     }
 }
 

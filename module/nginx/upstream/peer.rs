@@ -15,6 +15,8 @@ use crate::request::Request;
 use crate::subrequest::State;
 
 const DEFAULT_KEEPALIVE: Millis = 1500;
+/// Where there are others. A host that is gone has to be given up before a list's deadline or the client's.
+const MAX_WAIT_FOR_ONE_PEER: ngx_msec_t = 5000;
 
 /// Where a subrequest's peers come from.
 #[derive(Clone, Copy)]
@@ -113,7 +115,8 @@ pub(super) unsafe extern "C" fn init(
     raw: *mut ngx_http_request_t,
     _: *mut ngx_http_upstream_srv_conf_t,
 ) -> ngx_int_t {
-    // SAFETY: `resolve::connect` installed this for a live subrequest of ours, and set its source.
+    // SAFETY: `resolve::connect` installed this for a live subrequest of ours, and set its source. Its
+    // configuration is a copy.
     guard(ERROR, || unsafe {
         let (request, upstream) = (Request::new(raw), (*raw).upstream);
         let Some(peers) = State::of(request).map(|state| &state.steering.peers) else { return ERROR };
@@ -129,6 +132,10 @@ pub(super) unsafe extern "C" fn init(
         }
         peers.pin.set(search.and_then(|search| search.find(request.pool())));
         let peer = &mut (*upstream).peer;
+        if peer.tries > 1 {
+            let timeout = &mut (*(*upstream).conf).connect_timeout;
+            *timeout = MAX_WAIT_FOR_ONE_PEER.min(*timeout);
+        }
         peers.balancer.set(Balancer {
             get: peer.get.replace(get),
             free: peer.free.replace(free),

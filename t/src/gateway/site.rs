@@ -79,11 +79,15 @@ impl Site {
         self
     }
 
-    /// Runs with a copy of registry.conf that has `new` in place of `old`.
-    pub fn edit_registry_conf(self, old: &str, new: &str) -> Self {
-        let text = fs::read_to_string(repository().join("nginx-conf/registry.conf")).expect("registry.conf");
-        assert!(text.contains(old), "registry.conf has no {old:?}");
-        self.configure(|config| config.file("mcp-router/registry.conf", text.replace(old, new)))
+    /// Runs with a copy of registry.conf that has the second text of each pair in place of the first.
+    pub fn edit_registry_conf(self, edits: &[(&str, &str)]) -> Self {
+        let mut text =
+            fs::read_to_string(repository().join("nginx-conf/registry.conf")).expect("registry.conf");
+        for (old, new) in edits {
+            assert!(text.contains(old), "registry.conf has no {old:?}");
+            text = text.replace(old, new);
+        }
+        self.configure(|config| config.file("mcp-router/registry.conf", text))
     }
 
     pub fn root_path(mut self, root_path: &str) -> Self {

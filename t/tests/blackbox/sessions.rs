@@ -9,7 +9,7 @@ const LUA_SESSION: &str = "vs-0123456789abcdef0123456789abcdef";
 
 /// Gives registry.conf's `mcp_session_store` these parameters.
 fn with_store_times(site: Site, parameters: &str) -> Site {
-    site.edit_registry_conf("/_internal/sessions/;", &format!("/_internal/sessions/ {parameters};"))
+    site.edit_registry_conf(&[("/_internal/sessions/;", &format!("/_internal/sessions/ {parameters};"))])
 }
 
 /// Makes one call, and waits until the store knows the backend session that it opened.

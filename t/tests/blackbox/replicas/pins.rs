@@ -238,7 +238,7 @@ async fn behind_a_balancer_of_connections_the_one_that_last_worked_is_preferred(
 #[tokio::test]
 async fn a_get_on_a_connection_that_its_replica_closes_stays_with_that_replica() {
     let fleet = Fleet::new(Arrangement::Upstream(""), Kind::Stateful).await;
-    let site = fleet.site.clone().edit_registry_conf("mcp_listen off;", "mcp_listen on;");
+    let site = fleet.site.clone().edit_registry_conf(&[("mcp_listen off;", "mcp_listen on;")]);
     let gateway = site.http("mcp_keepalive_timeout 1m;").start().await;
     gateway.registry.grant_all_methods("alice");
     gateway.expect_log(line::UPSTREAM);
@@ -260,4 +260,20 @@ async fn a_get_on_a_connection_that_its_replica_closes_stays_with_that_replica()
 
     assert_eq!(gets().nth(home), Some(2));
     assert_eq!(count(&alice).await, (home, 2));
+}
+
+#[tokio::test]
+async fn a_replica_that_drops_packets_is_given_up_long_before_proxy_connect_timeout() {
+    let fleet = Fleet::new(Arrangement::Upstream(""), Kind::Stateful).await;
+    let gateway = fleet.site.clone().http("proxy_connect_timeout 1h; mcp_keepalive_timeout 0;").start().await;
+    gateway.expect_log(LOST);
+    gateway.expect_log("upstream timed out");
+    gateway.allow_log("upstream server temporarily disabled");
+    let alice = gateway.session("alice").await;
+    let (home, _) = count(&alice).await;
+
+    let _silence = fleet.replicas[home].vanish().await;
+
+    let (moved_to, count) = count(&alice).await;
+    assert!(moved_to != home && count == 1);
 }
