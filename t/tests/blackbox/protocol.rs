@@ -48,6 +48,7 @@ mod large_messages;
 mod listen;
 mod logging;
 mod mirrored_headers;
+mod nodes;
 mod peer;
 mod probing;
 mod progress;

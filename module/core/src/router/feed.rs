@@ -227,8 +227,14 @@ async fn by_get<H: Host>(
     }
     drop(connecting);
     memory.accepted_at = Some(cx.host.now());
+    // Two nodes that each opened a session settle on one.
+    let (slot, link) = (channel.slot, channel.link.clone());
+    let replaced = async {
+        slot.until_replaced(link).await;
+        Ok(Next::ReconnectNow)
+    };
     let mut conversation = Conversation::new(channel, exchange, None);
-    let next = pass_on(cx, &mut conversation, audience, None).await;
+    let next = wait::race(pin!(pass_on(cx, &mut conversation, audience, None)), pin!(replaced)).await;
     // A backend that has forgotten an id may just end the stream.
     let earlier = memory.last_event_id.take().filter(|_| memory.was_steady(cx.host.now()));
     memory.last_event_id = conversation.incoming.messages.framing.last_event_id.take().or(earlier);
@@ -310,7 +316,7 @@ fn notification<H: Host>(cx: &Context<'_, H>, conversation: &Conversation<'_, '_
             None => {}
         }
     } else if both_have_sessions {
-        relay::to_session_client(cx, conversation);
+        relay::to_session_client(cx, conversation, |session| session.current_profile(cx.host)?.log_level);
     } else if relay::is_list_change(&method) {
         lists::invalidate(cx);
         if audience.list_changes().any(|(_, wanted)| wanted == method) {

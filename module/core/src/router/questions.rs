@@ -133,9 +133,15 @@ async fn send_back<'p, H: Host>(
     let sealed = Sealed::read(sealed).ok_or_else(unknown)?;
     let backend = catalog.source_at(&sealed.location).ok_or_else(unknown)?.backend()?;
     let slot = cx.slot(backend, 0);
-    let link = slot.find().await?.ok_or_else(unknown)?;
-    let signer = signer(cx.session()?, &link, &sealed.location, &sealed.original);
-    signer.verify_truncated_left(&sealed.signature).map_err(|_| unknown())?;
+    let session = cx.session()?;
+    let has_asked = |link: &Link| {
+        let signer = signer(session, link, &sealed.location, &sealed.original);
+        signer.verify_truncated_left(&sealed.signature).is_ok()
+    };
+    let link = match slot.find().await?.filter(has_asked) {
+        Some(link) => link,
+        None => slot.stored().await?.filter(has_asked).ok_or_else(unknown)?,
+    };
     // Where the backend keeps no session, a client could sign for itself. It must not write JSON of its own here.
     if !id::is_well_formed(&sealed.original) {
         return Err(unknown());

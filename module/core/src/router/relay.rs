@@ -10,7 +10,7 @@ use crate::json::Object;
 use crate::protocol::error::{code, status_of};
 use crate::protocol::reader::{Field, Reader};
 use crate::protocol::{Era, Error, Outcome, Severity, id, meta};
-use crate::session::{Conversation, Received, RpcError};
+use crate::session::{Conversation, Received, RpcError, Session};
 use crate::wait;
 
 pub(super) enum Ending {
@@ -152,7 +152,7 @@ fn notification<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, conversation:
     let fields = || params.and_then(Object::parse).unwrap_or_default();
     match (cx.era, &*method) {
         (Era::Session, "notifications/progress") => pass(params),
-        (Era::Session, _) => to_session_client(cx, conversation),
+        (Era::Session, _) => to_session_client(cx, conversation, |session| session.record.profile.log_level),
         (Era::Stateless, "notifications/progress") => match &call.own_id {
             Some(own_token) if conversation.channel.link.era == Era::Session => {
                 // A shared session's stream could carry another request's progress.
@@ -186,11 +186,15 @@ fn notification<H: Host>(cx: &Context<'_, H>, call: &Call<'_, '_>, conversation:
 }
 
 /// A notification that reads the same on a request's stream and on the GET stream.
-pub(super) fn to_session_client<H: Host>(cx: &Context<'_, H>, conversation: &Conversation<'_, '_, H>) {
+pub(super) fn to_session_client<H: Host>(
+    cx: &Context<'_, H>,
+    conversation: &Conversation<'_, '_, H>,
+    log_level: impl Fn(&Session) -> Option<Severity>,
+) {
     let (Some((method, params)), Some(session)) = (conversation.notification(), &cx.session) else { return };
     match &*method {
         "notifications/message"
-            if session.record.profile.log_level.is_some_and(|wanted| !is_severe_enough(params, wanted)) => {}
+            if log_level(session).is_some_and(|wanted| !is_severe_enough(params, wanted)) => {}
         "notifications/cancelled" => questions::withdraw(cx, conversation),
         _ => {
             if is_list_change(&method) {

@@ -68,7 +68,7 @@ enum Replaced {
 }
 
 pub(crate) struct Channel<'a, H: Host> {
-    pub(super) slot: &'a LinkSlot<'a, H>,
+    pub(crate) slot: &'a LinkSlot<'a, H>,
     pub(super) access: &'a Access,
     pub(crate) link: Link,
     /// The link was not in the table, so opening the channel took time.

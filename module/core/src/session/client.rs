@@ -6,41 +6,18 @@ use hmac::Mac;
 use serde::{Deserialize, Serialize};
 
 use super::store::{OUR_KEY, Store};
-use super::{Account, LinkSlot};
+use super::{Account, LinkSlot, Profile};
 use crate::Text;
 use crate::config::Backend;
 use crate::egress::hmac;
 use crate::headers::Headers;
 use crate::host::{Host, Millis};
-use crate::protocol::{Error, Fault, Severity, Version};
+use crate::protocol::{Error, Fault};
 use crate::table::{Class, Key, MAX_VALUE};
 use crate::{metrics, wait};
 
 /// How often, at least, a session in use renews its links.
 pub(super) const RENEWALS_PER_TIMEOUT: Millis = 4;
-
-/// What a session remembers of its client. As JSON, a record in the store.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Profile {
-    /// Unknown for a session that the Lua router opened.
-    pub(crate) version: Option<Version>,
-    /// JSON objects, as the client declared them.
-    pub(crate) capabilities: Option<Text>,
-    pub(crate) client_info: Option<Text>,
-    pub(crate) log_level: Option<Severity>,
-    pub(crate) subscriptions: Vec<Subscription>,
-    /// Lets another node recognise the session's headers without being told them.
-    pub(crate) header_digest: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Subscription {
-    /// As the client knows it.
-    pub(crate) uri: String,
-    pub(crate) backend: String,
-    pub(crate) backend_uri: String,
-}
 
 /// A session in the shared table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,6 +27,8 @@ pub(crate) struct Record {
     pub(crate) headers: Headers,
     /// When the session's other records and rows were last renewed, or that was last tried.
     renewed: Millis,
+    /// The profile has a change that the store may lack.
+    pub(super) is_unstored: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -85,7 +64,8 @@ fn digest(id: &str, headers: &Headers) -> Option<String> {
 impl Session {
     fn new<H: Host>(account: Account<'_, H>, id: &str, profile: Profile, headers: Headers) -> Self {
         let key = account.key("session").and(id).finish();
-        Self { id: id.into(), key, record: Record { profile, headers, renewed: account.host.now() } }
+        let record = Record { profile, headers, renewed: account.host.now(), is_unstored: false };
+        Self { id: id.into(), key, record }
     }
 
     pub(crate) async fn open<H: Host>(
@@ -138,11 +118,6 @@ impl Session {
         Box::pin(session.renew(account, age)).await
     }
 
-    /// The profile that this node has for it now, if it still has the session.
-    pub(crate) fn current_profile(&self, host: &impl Host) -> Option<Profile> {
-        host.table(|table| table.get::<Record>(self.key, None)).map(|record| record.profile)
-    }
-
     /// Brings a session from the store into this node's table.
     async fn restore<H: Host>(account: Account<'_, H>, id: &str, headers: Headers) -> Result<Self, Error> {
         let store = Store::of(account).ok_or_else(unknown)?;
@@ -192,20 +167,7 @@ impl Session {
                 self.unlink(account, linked.iter());
                 return Ok(());
             }
-            match store.record::<Profile>(&self.id, OUR_KEY).await? {
-                // Another node changed it. A change made here since then wins.
-                Some(stored) if stored != self.record.profile => {
-                    _ = self.edit(account, |record| {
-                        if record.profile == self.record.profile {
-                            record.profile = stored;
-                        }
-                    });
-                }
-                None if self.record.profile != Profile::default() => {
-                    store.put(&self.id, OUR_KEY, &self.record.profile).await?
-                }
-                _ => {}
-            }
+            self.confirm_profile(account, &store).await?;
             let links = linked
                 .iter()
                 .map(async |backend| LinkSlot::of_session(account, self, backend).confirm().await);
@@ -216,25 +178,8 @@ impl Session {
         }
     }
 
-    /// Changes the profile, here and in the store.
-    pub(crate) async fn update<H: Host>(
-        &self,
-        account: Account<'_, H>,
-        change: impl FnOnce(&mut Profile),
-    ) -> Result<Self, Error> {
-        let session = self.edit(account, |record| change(&mut record.profile))?;
-        let Some(store) = Store::of(account) else { return Ok(session) };
-        let mut unstored = Some(session.record.profile.clone());
-        // This write may have landed after that of a later change.
-        while let Some(profile) = unstored {
-            store.put(&self.id, OUR_KEY, &profile).await?;
-            unstored = self.current_profile(account.host).filter(|current| *current != profile);
-        }
-        Ok(session)
-    }
-
     /// Changes the record as it is now, under the table's lock: other workers change it too.
-    fn edit<H: Host>(
+    pub(super) fn edit<H: Host>(
         &self,
         account: Account<'_, H>,
         change: impl FnOnce(&mut Record),
@@ -296,29 +241,4 @@ fn count_session<H: Host>(account: Account<'_, H>, change: isize) -> usize {
         *stored = count.to_ne_bytes();
         count
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Stored records must open in every later release: add to this test, and never change it.
-    #[test]
-    fn a_stored_profile_of_format_1_opens_whole() {
-        let stored = r#"{"version":"2025-06-18","capabilities":"{\"roots\":{}}","client_info":"{\"name\":\"c\"}",
-            "log_level":"warning","subscriptions":[{"uri":"a+x:1","backend":"/_a","backend_uri":"x:1"}],"header_digest":"00"}"#;
-        let expected = Profile {
-            version: Some(Version::Jun2025),
-            capabilities: Some(r#"{"roots":{}}"#.into()),
-            client_info: Some(r#"{"name":"c"}"#.into()),
-            log_level: Some(Severity::Warning),
-            subscriptions: vec![Subscription {
-                uri: "a+x:1".into(),
-                backend: "/_a".into(),
-                backend_uri: "x:1".into(),
-            }],
-            header_digest: Some("00".into()),
-        };
-        assert_eq!(serde_json::from_str::<Profile>(stored).unwrap(), expected);
-    }
 }

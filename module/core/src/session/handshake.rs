@@ -18,6 +18,9 @@ use crate::{metrics, wait};
 /// How long a backend's era is taken as known, for callers that have no link yet.
 const VERDICT_LIFETIME: Millis = 300_000;
 
+/// After a restart, all sessions are restored at once. These are for a whole handshake, and fit a list's deadline.
+const OVERLOAD_PAUSES: [Millis; 4] = [100, 400, 1000, 2500];
+
 /// Why a backend didn't go along.
 enum Refusal {
     Http(Box<Rejection>),
@@ -157,8 +160,12 @@ impl<H: Host> Channel<'_, H> {
 
     /// Tells a new backend session what the client has asked of earlier ones. A refusal changes nothing for the request at hand.
     async fn restore_wishes(&mut self) -> Result<(), Error> {
-        let Some(session) = self.slot.session else { return Ok(()) };
-        let (profile, location) = (&session.record.profile, self.location());
+        let (account, location) = (self.account(), self.location());
+        // A listening stream's own copy is as old as the stream.
+        let Some(profile) = self.slot.session.and_then(|session| session.current_profile(account.host))
+        else {
+            return Ok(());
+        };
         let level = profile
             .log_level
             .filter(|_| !self.link.lacks("logging"))
@@ -167,10 +174,22 @@ impl<H: Host> Channel<'_, H> {
             profile.subscriptions.iter().filter(|subscription| subscription.backend == location);
         let subscriptions = subscriptions
             .map(|subscription| ("resources/subscribe", json!({ "uri": subscription.backend_uri })));
+        let mut pauses = OVERLOAD_PAUSES.into_iter();
         for (method, params) in level.into_iter().chain(subscriptions) {
-            let post = own_request(&self.link, &id::fresh(self.account().host), method, &params.to_string());
-            if let Sent::Accepted(exchange) = self.send(&post).await? {
-                _ = self.answer_to(&post, exchange).await?;
+            let post = own_request(&self.link, &id::fresh(account.host), method, &params.to_string());
+            loop {
+                match self.send(&post).await? {
+                    Sent::Accepted(exchange) => _ = self.answer_to(&post, exchange).await?,
+                    Sent::Rejected(rejection) if rejection.is_overload() => {
+                        if let Some(pause) = pauses.next() {
+                            wait::sleep(account.host, pause).await;
+                            continue;
+                        }
+                        account.report(&format!("{method} was not restored"), &rejection.to_error(location));
+                    }
+                    Sent::Rejected(_) => {}
+                }
+                break;
             }
         }
         Ok(())

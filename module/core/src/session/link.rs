@@ -19,6 +19,8 @@ use crate::wait;
 /// How long the right to open a link outlives a worker that died with it.
 const LEASE: Millis = 2000;
 
+const LOOK_FOR_REPLACEMENT: Millis = 2000;
+
 const MAX_COOKIES_SIZE: usize = 3000;
 
 /// As JSON, a record in the store.
@@ -70,6 +72,8 @@ impl Link {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Row {
     Ours,
+    /// Ours, but with an older replica or cookie.
+    Behind,
     Lua,
     None,
 }
@@ -132,10 +136,26 @@ impl<'a, H: Host> LinkSlot<'a, H> {
         }
     }
 
+    /// The link that we have in the store. Another node may have replaced the cached one.
+    pub(crate) async fn stored(&self) -> Result<Option<Link>, Error> {
+        let Some((store, session)) = self.store() else { return Ok(None) };
+        store.record(session, &self.our_key()).await
+    }
+
+    /// Ends once the table has another link than `link`.
+    pub(crate) async fn until_replaced(&self, link: Link) {
+        loop {
+            wait::sleep(self.account.host, LOOK_FOR_REPLACEMENT).await;
+            if self.cached().is_some_and(|current| !is_same(&current, Some(&link))) {
+                return;
+            }
+        }
+    }
+
     /// Brings the store's link into the table, unless it is the one that was `lost`.
     async fn fetch(&self, lost: Option<&Link>) -> Result<Option<Link>, Error> {
         let Some((store, session)) = self.store() else { return Ok(None) };
-        let found = match store.record::<Link>(session, &self.our_key()).await? {
+        let found = match self.stored().await? {
             Some(link) if !is_same(&link, lost) => Some((link, Row::Ours)),
             _ => {
                 let id = store.text(session, &self.backend.location.name).await?.filter(|id| !id.is_empty());
@@ -215,8 +235,9 @@ impl<'a, H: Host> LinkSlot<'a, H> {
     /// Keeps a new replica or cookie. The store gets it when the session is next confirmed.
     pub(super) fn amend(&self, link: &Link) {
         let row = match self.cached_with_row() {
-            Some((_, Row::Lua)) => Row::Lua,
-            _ => Row::None,
+            Some((_, Row::Ours)) => Row::Behind,
+            Some((_, row)) => row,
+            None => return,
         };
         self.replace(link, |_| Some((link.clone(), row)));
     }
@@ -230,11 +251,12 @@ impl<'a, H: Host> LinkSlot<'a, H> {
             // A rollback needs the row.
             Row::Lua => _ = store.text(session, &self.backend.location.name).await?,
             Row::None => self.publish(&link).await?,
-            Row::Ours => match store.record::<Link>(session, &self.our_key()).await? {
-                Some(stored) => {
-                    self.replace(&link, |_| (!is_same(&stored, Some(&link))).then_some((stored, Row::Ours)))
+            Row::Ours | Row::Behind => match self.stored().await? {
+                Some(stored) if !is_same(&stored, Some(&link)) => {
+                    self.replace(&link, |_| Some((stored, Row::Ours)))
                 }
-                None => self.publish(&link).await?,
+                Some(_) if row == Row::Ours => {}
+                _ => self.publish(&link).await?,
             },
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Log messages, and the level that a client chooses.
 
-use mcp_router_tests::{Response, eventually};
+use mcp_router_tests::{Reply, Request, Response, eventually};
 use serde_json::{Value, json};
 
 use super::Era::{self, Session, Stateless};
@@ -127,7 +127,7 @@ async fn logs_are_relayed_even_where_logging_is_not_offered() {
 }
 
 #[tokio::test]
-async fn a_renewed_backend_session_gets_the_level_again() {
+async fn a_renewed_backend_session_gets_the_level_again_despite_a_rate_limit() {
     let peer = Peer::new("a", Session);
     let router = Router::over(&[&peer]).await;
     router.allow_log("mcp_router:*session");
@@ -135,11 +135,30 @@ async fn a_renewed_backend_session_gets_the_level_again() {
     caller.run("a_whoami").await.text();
     caller.request("logging/setLevel", json!({"level": "error"})).await.result();
 
-    peer.intercept(|request| {
-        (request.session() == Some("a-1")).then(|| request.error(404, -32001, "Session not found"))
+    peer.take_requests();
+    let mut limited = Some(Reply::status(429));
+    peer.intercept(move |request| match request.session() {
+        Some("a-1") => Some(request.error(404, -32001, "Session not found")),
+        _ => limited.take_if(|_| request.rpc_method() == "logging/setLevel"),
     });
     caller.run("a_whoami").await.text();
 
-    assert_eq!(peer.last("logging/setLevel").session(), Some("a-2"));
+    let sent = peer.received("logging/setLevel");
+    assert!(sent.iter().map(Request::session).eq([Some("a-2"); 2]), "{sent:?}");
     assert_eq!(level_at(&peer, Session), "error");
+}
+
+#[tokio::test]
+async fn a_new_level_applies_to_a_stream_that_is_open() {
+    let peer = Peer::new("a", Session);
+    let router = Router::over(&[&peer]).await;
+    let caller = router.client(Session).await;
+    caller.request("logging/setLevel", json!({"level": "error"})).await.result();
+    let mut stream = caller.get().await;
+    peer.wait_for_listeners(1).await;
+
+    caller.request("logging/setLevel", json!({"level": "info"})).await.result();
+    ["debug", "info", "error"].into_iter().for_each(|level| peer.listeners()[0].log(level));
+
+    assert_eq!(stream.next_message().await["params"]["level"], "info");
 }

@@ -72,6 +72,13 @@ impl Peer {
         self.intercept_method(method, move |request| request.result(in_era(era, result.clone())));
     }
 
+    /// From now on, doesn't know this session.
+    pub(super) fn forget_session(&self, session: &'static str) {
+        self.intercept(move |request| {
+            (request.session() == Some(session)).then(|| request.error(404, -32001, "Session not found"))
+        });
+    }
+
     /// Calls `live` with the id 7, and returns both ends once its first progress report has come through.
     pub(super) async fn start_call(&self, client: &Client) -> (Stream, Live) {
         self.start_call_with(client, json!({})).await
