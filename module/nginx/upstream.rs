@@ -11,11 +11,14 @@ mod pin;
 mod resolve;
 
 use std::cell::Cell;
+use std::os::fd::BorrowedFd;
 use std::ptr;
+use std::time::Duration;
 
 use mcp_router_core::headers;
 use mcp_router_core::host::{Failure, Outgoing};
 use nginx_sys::*;
+use socket2::{SockRef, TcpKeepalive};
 
 use self::peer::Peers;
 use crate::conf::neighbours::Location;
@@ -25,6 +28,9 @@ use crate::subrequest::State;
 
 /// A listening stream is ended by the router, and a dead peer is found by TCP keepalive.
 const LISTENING_TIMEOUT: ngx_msec_t = 24 * 3600 * 1000;
+/// The system's own starts after two hours. A NAT forgets a quiet connection within minutes.
+const LISTENING_PROBES: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
 pub(crate) struct Steering {
     imposed: &'static [u8],
@@ -61,6 +67,16 @@ impl Steering {
 
     pub(crate) fn timed_out(&self) -> bool {
         self.peers.timed_out.get()
+    }
+
+    /// nginx's own `socket_keepalive` won't do: it leaves a reused connection as it is.
+    pub(crate) fn response_has_begun(&self, upstream: &ngx_http_upstream_t) {
+        // SAFETY: an upstream's connection is open, or null.
+        if let Some(connection) = unsafe { upstream.peer.connection.as_ref() }.filter(|_| self.listening) {
+            // SAFETY: as above.
+            let socket = unsafe { BorrowedFd::borrow_raw(connection.fd) };
+            _ = SockRef::from(&socket).set_tcp_keepalive(&LISTENING_PROBES);
+        }
     }
 }
 
@@ -142,7 +158,7 @@ unsafe fn steer(state: &'static State, request: Request) -> Result<(), Failure> 
         // The task watches the client.
         conf.ignore_client_abort = 1;
         if steering.listening {
-            (conf.read_timeout, conf.socket_keepalive) = (LISTENING_TIMEOUT, 1);
+            conf.read_timeout = LISTENING_TIMEOUT;
         }
         upstream.conf = conf;
         upstream.set_buffering(0);

@@ -31,6 +31,9 @@ unsafe extern "C" fn header_filter(request: *mut ngx_http_request_t) -> ngx_int_
         };
         (*request).set_header_sent(1);
         state.status.set(Some((*request).headers_out.status as u16));
+        if let Some(upstream) = state.upstream() {
+            state.steering.response_has_begun(upstream);
+        }
         state.wake();
         OK
     }

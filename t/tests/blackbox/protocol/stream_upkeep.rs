@@ -68,15 +68,17 @@ async fn a_forgotten_session_is_renewed_with_its_subscriptions(client: Era) {
     let peer = Peer::new("a", Session);
     let router = Router::over(&[&peer]).await;
     router.allow_log("mcp_router:*session");
-    let mut stream = watch(client, &router.client(client).await, &[README]).await;
+    let caller = router.client(client).await;
+    // The SDKs' session clients subscribe once their stream is open.
+    let mut stream = watch(client, &caller, if client == Session { &[] } else { &[README] }).await;
+    if client == Session {
+        caller.request("resources/subscribe", json!({"uri": README})).await.result();
+    }
     peer.wait_for_subscription(README).await;
     let first = peer.listeners().remove(0);
-    let forgotten = first.request.clone();
 
     peer.take_requests();
-    peer.intercept(move |request| {
-        (request.session() == forgotten.session()).then(|| request.error(404, -32001, "Session not found"))
-    });
+    peer.forget_session("a-1");
     first.end();
     first.wait_until_closed().await;
 
@@ -205,4 +207,22 @@ async fn listeners_that_come_and_go_leave_no_backend_sessions_behind() {
 
     let open = || peer.count("initialize") - peer.with_http_method("DELETE").len();
     eventually("no session but the caller's shared one", async || open() <= 1).await;
+}
+
+/// A peer that has vanished would otherwise pass for a quiet one.
+#[tokio::test]
+async fn a_quiet_streams_connection_is_probed_within_a_minute() {
+    let peer = Peer::new("a", Session);
+    let router = Router::over(&[&peer]).await;
+    let _stream = router.client(Session).await.get().await;
+
+    // proc_net_tcp(5): the kind of timer, where 02 is keepalive, and its hundredths of a second.
+    let is_probed = |socket: &str| {
+        let columns: Vec<_> = socket.split_whitespace().collect();
+        let time = columns[5].strip_prefix("02:").and_then(|time| u32::from_str_radix(time, 16).ok());
+        columns[2].ends_with(&format!(":{:04X}", peer.address().port()))
+            && time.is_some_and(|time| time <= 6000)
+    };
+    let sockets = || std::fs::read_to_string("/proc/net/tcp").unwrap();
+    eventually("a keepalive timer", async || sockets().lines().any(is_probed)).await;
 }
