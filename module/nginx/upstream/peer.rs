@@ -15,8 +15,10 @@ use crate::request::Request;
 use crate::subrequest::State;
 
 const DEFAULT_KEEPALIVE: Millis = 1500;
-/// Where there are others. A host that is gone has to be given up before a list's deadline or the client's.
-const MAX_WAIT_FOR_ONE_PEER: ngx_msec_t = 5000;
+const NGINX_CONNECT_TIMEOUT: ngx_msec_t = 60_000;
+/// A host that is gone has to be given up before a list's deadline or the client's. Not for TLS: the same timer
+/// covers its handshake, which a replica that is only busy can hold up.
+const CONNECT_TIMEOUT_AMONG_PEERS: ngx_msec_t = 5000;
 
 /// Where a subrequest's peers come from.
 #[derive(Clone, Copy)]
@@ -131,10 +133,10 @@ pub(super) unsafe extern "C" fn init(
             return status;
         }
         peers.pin.set(search.and_then(|search| search.find(request.pool())));
-        let peer = &mut (*upstream).peer;
-        if peer.tries > 1 {
-            let timeout = &mut (*(*upstream).conf).connect_timeout;
-            *timeout = MAX_WAIT_FOR_ONE_PEER.min(*timeout);
+        let (is_plain, peer) = ((*upstream).ssl() == 0, &mut (*upstream).peer);
+        let timeout = &mut (*(*upstream).conf).connect_timeout;
+        if peer.tries > 1 && *timeout == NGINX_CONNECT_TIMEOUT && is_plain {
+            *timeout = CONNECT_TIMEOUT_AMONG_PEERS;
         }
         peers.balancer.set(Balancer {
             get: peer.get.replace(get),

@@ -263,9 +263,9 @@ async fn a_get_on_a_connection_that_its_replica_closes_stays_with_that_replica()
 }
 
 #[tokio::test]
-async fn a_replica_that_drops_packets_is_given_up_long_before_proxy_connect_timeout() {
+async fn a_replica_that_drops_packets_is_given_up_before_a_client_would_give_up() {
     let fleet = Fleet::new(Arrangement::Upstream(""), Kind::Stateful).await;
-    let gateway = fleet.site.clone().http("proxy_connect_timeout 1h; mcp_keepalive_timeout 0;").start().await;
+    let gateway = fleet.site.clone().http("mcp_keepalive_timeout 0;").start().await;
     gateway.expect_log(LOST);
     gateway.expect_log("upstream timed out");
     gateway.allow_log("upstream server temporarily disabled");
