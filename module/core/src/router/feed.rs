@@ -217,8 +217,8 @@ async fn by_get<H: Host>(
         _ => return Ok(Next::Stop),
     };
     if !memory.is_of(&channel.link) {
-        // A session client subscribes by itself.
-        if cx.era == Era::Stateless {
+        // A session client subscribes by itself, but not again in a session that another node opened.
+        if cx.era == Era::Stateless || memory.session.is_some() {
             for uri in audience.uris_at(channel.location()) {
                 Box::pin(ask_about(channel, "resources/subscribe", &uri)).await?;
             }

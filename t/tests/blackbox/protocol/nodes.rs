@@ -41,7 +41,7 @@ async fn calls_and_the_stream_move_to_the_backend_session_that_another_node_stor
     let mut cookies = 0..;
     peer.tamper(move |_, reply| reply.header("Set-Cookie", format!("lb={}", cookies.next().unwrap())));
     let (gateway, alice) = start(&peer, "refresh=1s").await;
-    alice.run("a_whoami").await.text();
+    alice.request("resources/subscribe", json!({"uri": README})).await.result();
     let _stream = alice.get().await;
     peer.wait_for_listeners(1).await;
     let key = format!("{}:mcp-router.v1/_vs_backend_a", alice.session_id());
@@ -52,13 +52,15 @@ async fn calls_and_the_stream_move_to_the_backend_session_that_another_node_stor
             row.value = row.value.replace("a-1", "theirs");
         });
         alice.run("a_whoami").await.text();
-        peer.take_requests().iter().any(|call| call.method == "POST" && call.session() == Some("theirs"))
+        peer.last("tools/call").session() == Some("theirs")
     })
     .await;
 
     let listened_to =
         || peer.listeners().into_iter().filter_map(|live| live.request.session().map(str::to_owned));
     eventually("the stream to follow", async || listened_to().eq(["theirs"])).await;
+    eventually("its subscription", async || peer.last("resources/subscribe").session() == Some("theirs"))
+        .await;
 }
 
 #[tokio::test]
