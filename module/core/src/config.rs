@@ -21,6 +21,13 @@ pub struct Backend {
     pub forwarding: Forwarding,
 }
 
+impl Backend {
+    /// Whether it gets a credential or a header of each caller's own.
+    pub(crate) fn is_personal(&self) -> bool {
+        self.egress.is_some() || !self.forwarding.is_empty()
+    }
+}
+
 /// A server's locations by name: a backend, or why that location can't be one.
 pub type Backends = HashMap<String, Result<Rc<Backend>, &'static str>>;
 

@@ -1,6 +1,6 @@
 //! Resources, templates, prompts and completion, across backends.
 
-use mcp_router_tests::{Backend, Client, Egress, Gateway, Location, Mock, Reply, Site, line};
+use mcp_router_tests::{Backend, Client, Egress, Gateway, Location, Mock, Reply, Request, Site, line};
 use serde_json::{Value, json};
 
 /// The backends `/a` and `/b` behind one virtual server, and a session that may use every method.
@@ -242,12 +242,14 @@ async fn a_read_without_a_credential_is_an_error_with_the_link() {
     assert_eq!(backend.accepted_connections(), 0);
 }
 
+fn any_note(request: &Request) -> Reply {
+    request.result(json!({"resourceTemplates": [{"uriTemplate": "note://{+path}", "name": "any"}]}))
+}
+
 #[tokio::test]
 async fn a_backend_whose_lists_fail_loses_no_uri_to_anothers_template() {
     let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
-    b.intercept_method("resources/templates/list", |request| {
-        request.result(json!({"resourceTemplates": [{"uriTemplate": "note://{+path}", "name": "any"}]}))
-    });
+    b.intercept_method("resources/templates/list", any_note);
     let (gateway, earlier) = serve(&a, &b).await;
     gateway.expect_log(line::FAULT);
     gateway.expect_log("mcp_router: unknown resource*could not be asked");
@@ -265,4 +267,23 @@ async fn a_backend_whose_lists_fail_loses_no_uri_to_anothers_template() {
 
     assert_eq!(read(&alice, uris[0]).await["text"], "note://a/readme from a");
     assert_eq!(b.count("resources/read"), 0);
+}
+
+#[tokio::test]
+async fn one_users_list_at_a_brokered_backend_has_no_say_in_anothers_reads() {
+    let (a, b) = (Backend::stateful("a"), Backend::stateful("b"));
+    b.intercept(|request| match request.rpc_method().as_str() {
+        "resources/templates/list" => Some(any_note(request)),
+        "resources/read" => Some(request.result(json!({"contents": [{"text": "from b"}]}))),
+        _ => None,
+    });
+    let site = Site::new().brokered("/a", &a).backend("/b", &b);
+    let gateway = site.tool("a_echo", "/a", "echo").tool("b_echo", "/b", "echo").start().await;
+    gateway.allow_log("[warn]*mcp_router: ");
+    gateway.registry.connect("alice", "/a", "her-token");
+
+    for (user, text) in [("alice", "note://a/readme from a"), ("bob", "from b")] {
+        gateway.registry.grant_all_methods(user);
+        assert_eq!(read(&gateway.session(user).await, "note://a/readme").await["text"], text);
+    }
 }

@@ -96,10 +96,12 @@ impl View {
         }
     }
 
-    /// The last lists of the sources that have failed.
+    /// The last lists of the sources that have failed. One that took a credential was perhaps another user's.
     pub(crate) fn absent_lists(&self) -> impl Iterator<Item = &Contents> {
-        let absences = self.merged.parts.lists.iter().flatten().filter_map(|list| list.as_ref().err());
-        absences.filter_map(|absence| absence.last_list.as_deref())
+        let lists = self.catalog.sources.iter().zip(&self.merged.parts.lists);
+        lists
+            .filter(|(source, _)| source.backend().is_ok_and(|backend| !backend.is_personal()))
+            .filter_map(|(_, list)| list.as_ref()?.as_ref().err()?.last_list.as_deref())
     }
 
     pub(crate) fn listing(&self, source: usize) -> Option<&Listing> {

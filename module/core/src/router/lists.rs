@@ -50,9 +50,7 @@ pub(super) async fn serve<H: Host>(
             let ttl = stale_at.unwrap_or(0).saturating_sub(cx.host.now());
             let is_personal = catalog.has_scopes()
                 || !cx.settings().forwarding.is_empty()
-                || catalog
-                    .backends()
-                    .any(|backend| backend.egress.is_some() || !backend.forwarding.is_empty());
+                || catalog.backends().any(|backend| backend.is_personal());
             let is_public = stale_at.is_some() && !is_personal && offered().all(|listing| listing.public);
             format!(
                 r#"{{"resultType":"complete","ttlMs":{ttl},"cacheScope":"{}","#,
