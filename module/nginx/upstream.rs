@@ -69,7 +69,7 @@ impl Steering {
         self.peers.timed_out.get()
     }
 
-    /// nginx's own `socket_keepalive` won't do: it leaves a reused connection as it is.
+    /// nginx's own `socket_keepalive` is not enough: it leaves a reused connection as it is.
     pub(crate) fn response_has_begun(&self, upstream: &ngx_http_upstream_t) {
         // SAFETY: an upstream's connection is open, or null.
         if let Some(connection) = unsafe { upstream.peer.connection.as_ref() }.filter(|_| self.listening) {
@@ -158,7 +158,7 @@ unsafe fn steer(state: &'static State, request: Request) -> Result<(), Failure> 
         // The task watches the client.
         conf.ignore_client_abort = 1;
         if steering.listening {
-            conf.read_timeout = LISTENING_TIMEOUT;
+            (conf.read_timeout, conf.socket_keepalive) = (LISTENING_TIMEOUT, 1);
         }
         upstream.conf = conf;
         upstream.set_buffering(0);
