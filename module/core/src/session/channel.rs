@@ -203,7 +203,7 @@ impl<'a, H: Host> Channel<'a, H> {
             return search.or_else(|| Some(Search::for_session(self.slot, session)));
         }
         if rejection.is_unknown_session() {
-            return search.or_else(|| Search::in_doubt(self.slot));
+            return search.map(Search::doubted).or_else(|| Search::in_doubt(self.slot));
         }
         if !rejection.is_overload() {
             search?.found(false);

@@ -30,6 +30,13 @@ impl<'a, H: Host> Search<'a, H> {
         Some(Self { slot, tried: Vec::new(), tally: None, earlier_misses: 0 })
     }
 
+    /// After a refusal that may have come from the session's replica.
+    pub(super) fn doubted(mut self) -> Self {
+        self.settle();
+        self.earlier_misses = 0;
+        self
+    }
+
     /// The next try, after a miss on `connection`.
     ///
     /// Only a new connection is a fair draw: the idle ones can all be the misses of other searches, whose hits are
@@ -76,9 +83,7 @@ impl<'a, H: Host> Search<'a, H> {
 
 impl<H: Host> Drop for Search<'_, H> {
     fn drop(&mut self) {
-        let Some(tally) = self.tally.filter(|_| self.tried.len() > self.least()) else {
-            return self.settle();
-        };
+        let Some(tally) = self.tally.filter(|_| self.tried.len() > self.least()) else { return };
         let account = self.slot.account;
         let terms = account.terms(Class::Cache, TALLY_LIFETIME);
         account.host.table(|table| table.put(tally, &self.misses(), terms));
